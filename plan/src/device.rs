@@ -1,0 +1,150 @@
+//! Devices and number types, as flags name them.
+
+use std::{fmt, str::FromStr};
+
+use crate::units::Bytes;
+
+/// The device that a worker is asked to use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// A card if there is one, or else the CPU.
+    Auto,
+    Cpu,
+    /// An index among the cards that `CUDA_VISIBLE_DEVICES` shows.
+    Cuda(usize),
+    /// A simulated card.
+    Sim(Card),
+}
+
+/// What a plan needs to know of a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Card {
+    pub memory: Bytes,
+    pub capability: Capability,
+}
+
+/// A CUDA compute capability.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Capability {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl Capability {
+    /// The oldest that libtorch's CUDA 13 build runs on.
+    pub const TURING: Self = Self { major: 7, minor: 5 };
+    /// The oldest with flash attention and bf16.
+    pub const AMPERE: Self = Self { major: 8, minor: 0 };
+    /// What a simulated card has unless told otherwise.
+    pub const SIMULATED: Self = Self { major: 8, minor: 6 };
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+impl FromStr for Capability {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |(major, minor): (&str, &str)| {
+            Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+        };
+        let capability = text.trim().split_once('.').and_then(parse);
+        capability.ok_or_else(|| format!("{text:?} is not a compute capability; write one like 7.5 or 8.6"))
+    }
+}
+
+impl FromStr for DeviceChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let refuse = || format!("{text:?} is not a device; use auto, cpu, cuda:N, sim:SIZE or sim:SIZE@7.5");
+        let lower = text.trim().to_ascii_lowercase();
+        match lower.split_once(':') {
+            None if lower == "auto" => Ok(Self::Auto),
+            None if lower == "cpu" => Ok(Self::Cpu),
+            None if lower == "cuda" => Ok(Self::Cuda(0)),
+            Some(("cuda", index)) => index.trim().parse().map(Self::Cuda).map_err(|_| refuse()),
+            Some(("sim", card)) => {
+                let (memory, capability) = match card.split_once('@') {
+                    Some((memory, capability)) => (memory, capability.parse()?),
+                    None => (card, Capability::SIMULATED),
+                };
+                Ok(Self::Sim(Card { memory: memory.parse()?, capability }))
+            }
+            _ => Err(refuse()),
+        }
+    }
+}
+
+/// Parses back to the same choice.
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => write!(f, "auto"),
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Sim(Card { memory, capability }) => {
+                let short = memory.to_string().replace(' ', "");
+                write!(f, "sim:{}", if short.parse() == Ok(*memory) { short } else { memory.0.to_string() })?;
+                if *capability == Capability::SIMULATED { Ok(()) } else { write!(f, "@{capability}") }
+            }
+        }
+    }
+}
+
+/// The number type of weights and the KV cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dtype {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Dtype {
+    pub fn size(self) -> Bytes {
+        Bytes(if self == Self::F32 { 4 } else { 2 })
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_shown_in_a_form_that_parses_back() {
+        for (text, shown) in [
+            ("AUTO", "auto"),
+            (" cpu", "cpu"),
+            ("cuda", "cuda:0"),
+            ("cuda:3", "cuda:3"),
+            ("sim:11.72 gib", "sim:11.72GiB"),
+            ("sim:4GiB@7.5", "sim:4GiB@7.5"),
+            ("sim:4GB", "sim:4000000000"),
+        ] {
+            let device: DeviceChoice = text.parse().unwrap();
+            assert_eq!(device.to_string(), shown);
+            assert_eq!(shown.parse(), Ok(device));
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_device_is_refused() {
+        for text in ["", "gpu", "cuda:-1", "cuda:", "sim", "sim:", "sim:4GiB@8", "cpu:0"] {
+            assert!(text.parse::<DeviceChoice>().is_err(), "{text}");
+        }
+    }
+}

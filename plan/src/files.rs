@@ -1,0 +1,70 @@
+//! Reading a model's small files, with errors that name the file.
+
+use std::{
+    fmt::Display,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// Why a model cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+    #[error("cannot get model {model:?}: {problem}")]
+    Source { model: String, problem: String },
+}
+
+impl ModelError {
+    pub fn file(path: &Path, problem: impl Display) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+}
+
+/// Names a Git LFS pointer, which a clone without `git lfs` leaves in place of each large file.
+pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), ModelError> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(ModelError::file(path, "this is a Git LFS pointer; run `git lfs pull` to get the file"));
+    }
+    Ok(())
+}
+
+/// Reads UTF-8 text without its byte-order mark. A file that does not exist is `None`.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>, ModelError> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(|error| ModelError::file(path, error))?,
+    };
+    refuse_lfs_pointer(path, &bytes)?;
+    let text =
+        str::from_utf8(&bytes).map_err(|_| ModelError::file(path, "not UTF-8 text; save it as UTF-8"))?;
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// Reads a JSON object, in which `null` means the same as a missing key.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ModelError> {
+    let Some(text) = read_text(path)? else { return Ok(None) };
+    let mut value = serde_json::from_str(&text)
+        .map_err(|error| ModelError::file(path, format_args!("not valid JSON: {error}")))?;
+    normalise(&mut value);
+    serde_path_to_error::deserialize(value).map(Some).map_err(|error| ModelError::file(path, error))
+}
+
+/// Drops null keys, and makes `4096.0` the integer that Python takes it for.
+fn normalise(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(normalise);
+        }
+        Value::Number(number) => {
+            if let Some(whole) = number.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 1e15) {
+                *number = (whole as i64).into();
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,16 @@
+//! What both binaries know of a model and its memory: files, settings and arithmetic.
+//! Nothing here links libtorch or reads a weight.
+
+pub mod config;
+pub mod cost;
+pub mod device;
+pub mod headers;
+pub mod options;
+pub mod rope;
+pub mod source;
+pub mod text;
+pub mod units;
+
+mod files;
+
+pub use files::ModelError;

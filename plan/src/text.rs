@@ -1,0 +1,176 @@
+//! A model's text side: its tokenizer, chat template and generation defaults.
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    ModelError,
+    files::{read_json, read_text},
+};
+
+/// The files read here, besides `config.json`.
+pub(crate) const FILES: [&str; 6] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+];
+
+/// Settings of `generation_config.json` that would change the output, with the value that does not.
+const UNSUPPORTED: [(&str, f64); 7] = [
+    ("repetition_penalty", 1.0),
+    ("min_p", 0.0),
+    ("typical_p", 1.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("num_beams", 1.0),
+    ("min_new_tokens", 0.0),
+    ("min_length", 0.0),
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TextFiles {
+    pub tokenizer_json: String,
+    pub chat_template: Option<String>,
+    /// `bos_token` and its like, which templates use as variables.
+    pub special_tokens: BTreeMap<String, String>,
+    pub defaults: Defaults,
+}
+
+/// What a request gets for the settings that it leaves out.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Defaults {
+    pub end_token_ids: Vec<u32>,
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 means all tokens.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub max_tokens: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+struct TokenizerKeys {
+    chat_template: Option<Templates>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template, or a list of {name, template}")]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationKeys {
+    eos_token_id: Option<Ids>,
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<i32>,
+    top_p: Option<f32>,
+    max_new_tokens: Option<u32>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id, or a list of them")]
+enum Ids {
+    One(i64),
+    Several(Vec<i64>),
+}
+
+impl TextFiles {
+    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+        let path = folder.join("tokenizer.json");
+        let advice = "no such file; write one with transformers' AutoTokenizer and save_pretrained";
+        let tokenizer_json = read_text(&path)?.ok_or_else(|| ModelError::file(&path, advice))?;
+
+        let keys = |name: &str| read_json::<TokenizerKeys>(&folder.join(name)).map(Option::unwrap_or_default);
+        let config = keys("tokenizer_config.json")?;
+        let named_tokens = keys("special_tokens_map.json")?.rest.into_iter().chain(config.rest);
+        let special_tokens = named_tokens
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| {
+                Some((name, token.get("content").unwrap_or(&token).as_str()?.to_owned()))
+            })
+            .collect();
+
+        let chat_template = match read_text(&folder.join("chat_template.jinja"))? {
+            Some(template) => Some(template),
+            None => config
+                .chat_template
+                .or(keys("chat_template.json")?.chat_template)
+                .and_then(Templates::for_chat),
+        };
+        Ok(Self { tokenizer_json, chat_template, special_tokens, defaults: Defaults::read(folder)? })
+    }
+}
+
+impl Templates {
+    fn for_chat(self) -> Option<String> {
+        match self {
+            Self::One(template) => Some(template),
+            Self::Named(list) => {
+                list.into_iter().find(|entry| entry.name == "default").map(|entry| entry.template)
+            }
+        }
+    }
+}
+
+impl Defaults {
+    fn read(folder: &Path) -> Result<Self, ModelError> {
+        let path = folder.join("generation_config.json");
+        let keys: GenerationKeys = read_json(&path)?.unwrap_or_default();
+        for (name, neutral) in UNSUPPORTED {
+            if let Some(value) = keys.rest.get(name).filter(|value| value.as_f64() != Some(neutral)) {
+                tracing::warn!(
+                    "generation_config.json sets {name} to {value}, which Plimsoll does not apply"
+                );
+            }
+        }
+
+        let end_ids = match keys.eos_token_id {
+            Some(ids) => Some(ids),
+            None => {
+                read_json::<GenerationKeys>(&folder.join("config.json"))?.and_then(|keys| keys.eos_token_id)
+            }
+        };
+        let end_ids = match end_ids {
+            Some(Ids::One(id)) => vec![id],
+            Some(Ids::Several(ids)) => ids,
+            None => Vec::new(),
+        };
+
+        // transformers leaves `do_sample` out when it is false, but a file that sets a temperature
+        // and says nothing else means it to be used.
+        let samples = keys.do_sample.unwrap_or(keys.temperature.is_some());
+        let defaults = Self {
+            // Some checkpoints write -1 for "none".
+            end_token_ids: end_ids.into_iter().filter_map(|id| id.try_into().ok()).collect(),
+            temperature: if samples { keys.temperature.unwrap_or(1.0) } else { 0.0 },
+            top_k: keys.top_k.unwrap_or(0).max(0) as u32,
+            top_p: keys.top_p.unwrap_or(1.0),
+            max_tokens: keys.max_new_tokens.filter(|count| *count > 0),
+        };
+        let Self { temperature, top_p, .. } = defaults;
+        if !(temperature.is_finite() && temperature >= 0.0 && top_p > 0.0 && top_p <= 1.0) {
+            let problem = format!(
+                "`temperature` ({temperature}) must be 0 or more, and `top_p` ({top_p}) above 0 and at most 1"
+            );
+            return Err(ModelError::file(&path, problem));
+        }
+        Ok(defaults)
+    }
+}

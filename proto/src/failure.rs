@@ -1,0 +1,140 @@
+//! Every way a request can fail, and the one place that maps each to a gRPC status.
+
+use std::{collections::HashMap, time::Duration};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+const DOMAIN: &str = "plimsoll";
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// Why a request was refused or ended early.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Failure {
+    #[error("{field}: {problem}")]
+    InvalidField { field: String, problem: String },
+    #[error(
+        "the prompt has {}{prompt_tokens} tokens, but the context holds {max_context_tokens}, \
+         including at least one of output; shorten the prompt",
+        if *.counted { "" } else { "at least " }
+    )]
+    ContextLengthExceeded {
+        prompt_tokens: usize,
+        /// False when the prompt's size in bytes was enough to refuse it.
+        counted: bool,
+        max_context_tokens: usize,
+    },
+    #[error("model {asked:?} is not served here; ask for {served:?} or leave `model` out")]
+    ModelNotFound { asked: String, served: String },
+    #[error("this model has no chat template; send `prompt` instead of `messages`")]
+    NoChatTemplate,
+    #[error("the queue is full with {max_queue} requests; retry shortly, or raise --max-queue")]
+    QueueFull { max_queue: usize },
+    #[error(
+        "the device has no memory left for a single token, so another process may be using it; retry later"
+    )]
+    OutOfMemory,
+    #[error("no worker is ready; `plimsoll status` says why")]
+    NoWorker,
+    #[error("the worker was lost ({0}); retry the request")]
+    WorkerLost(String),
+    #[error("the deadline passed before the generation ended")]
+    DeadlineExceeded,
+    #[error("the model's logits are not finite numbers; if it runs in f16, try --dtype bf16 or f32")]
+    NonFiniteLogits,
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+impl Failure {
+    pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::InvalidField { field: field.into(), problem: problem.into() }
+    }
+
+    /// The `ErrorInfo` reason: a name that programs and metrics can rely on.
+    pub fn reason(&self) -> &'static str {
+        self.classify().1
+    }
+
+    /// Reads the status with which a worker's stream failed.
+    pub fn from_worker(status: &Status) -> Self {
+        let Some(info) = status.get_details_error_info() else {
+            return Self::WorkerLost(status.message().to_owned());
+        };
+        [Self::OutOfMemory, Self::DeadlineExceeded, Self::NonFiniteLogits]
+            .into_iter()
+            .find(|failure| failure.reason() == info.reason)
+            .unwrap_or_else(|| Self::Internal(format!("the worker said: {}", status.message())))
+    }
+
+    fn classify(&self) -> (Code, &'static str) {
+        match self {
+            Self::InvalidField { .. } => (Code::InvalidArgument, "INVALID_FIELD"),
+            Self::ContextLengthExceeded { .. } => (Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED"),
+            Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
+            Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
+            Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
+            Self::OutOfMemory => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
+            Self::NoWorker => (Code::Unavailable, "NO_WORKER"),
+            Self::WorkerLost(_) => (Code::Unavailable, "WORKER_LOST"),
+            Self::DeadlineExceeded => (Code::DeadlineExceeded, "DEADLINE_EXCEEDED"),
+            Self::NonFiniteLogits => (Code::Internal, "NON_FINITE_LOGITS"),
+            Self::Internal(_) => (Code::Internal, "INTERNAL"),
+        }
+    }
+
+    fn metadata(&self) -> HashMap<String, String> {
+        let pairs = match self {
+            Self::ContextLengthExceeded { prompt_tokens, max_context_tokens, .. } => vec![
+                ("prompt_tokens", prompt_tokens.to_string()),
+                ("max_context_tokens", max_context_tokens.to_string()),
+            ],
+            Self::ModelNotFound { served, .. } => vec![("served_model", served.clone())],
+            Self::QueueFull { max_queue } => vec![("max_queue", max_queue.to_string())],
+            _ => Vec::new(),
+        };
+        pairs.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        let (code, reason) = failure.classify();
+        let mut details = ErrorDetails::with_error_info(reason, DOMAIN, failure.metadata());
+        if let Failure::InvalidField { field, problem } = &failure {
+            details.add_bad_request_violation(field, clip(problem));
+        }
+        if matches!(code, Code::ResourceExhausted | Code::Unavailable) {
+            details.set_retry_info(Some(RETRY_AFTER));
+        }
+        Status::with_error_details(code, clip(&failure.to_string()), details)
+    }
+}
+
+/// Messages may quote a request, and travel in headers that clients cap at 8 KiB.
+fn clip(message: &str) -> String {
+    const MAX_BYTES: usize = 600;
+    match message.char_indices().find(|&(at, _)| at >= MAX_BYTES) {
+        Some((at, _)) => format!("{}…", &message[..at]),
+        None => message.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workers_failure_crosses_the_wire() {
+        for failure in [Failure::OutOfMemory, Failure::DeadlineExceeded, Failure::NonFiniteLogits] {
+            assert_eq!(Failure::from_worker(&failure.clone().into()), failure);
+        }
+        assert_eq!(Failure::from_worker(&Status::unknown("reset")), Failure::WorkerLost("reset".into()));
+    }
+
+    #[test]
+    fn a_quoted_request_cannot_outgrow_the_headers() {
+        let status = Status::from(Failure::invalid("messages", "語".repeat(100_000)));
+        assert!(3 * status.message().len() + 2 * status.details().len() < 8192);
+    }
+}

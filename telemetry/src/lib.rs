@@ -1,0 +1,22 @@
+//! Logs and metrics set-up for both binaries.
+
+use std::io::{self, IsTerminal};
+
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use tracing_subscriber::EnvFilter;
+
+/// Histogram bounds in seconds, from one fast step to a long wait.
+const SECONDS: [f64; 14] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+
+/// Sends logs to standard error, filtered by `PLIMSOLL_LOG` in the syntax of `RUST_LOG`.
+pub fn start_logs() {
+    let filter = EnvFilter::try_from_env("PLIMSOLL_LOG").unwrap_or_else(|_| "warn,plimsoll=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).log_internal_errors(false).init();
+}
+
+/// Starts recording what the `metrics` macros are given. The handle renders it for Prometheus,
+/// and its `run_upkeep` must be called every few seconds.
+pub fn start_metrics() -> Result<PrometheusHandle, BuildError> {
+    PrometheusBuilder::new().set_buckets(&SECONDS)?.install_recorder()
+}
