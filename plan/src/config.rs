@@ -13,6 +13,8 @@ use crate::{
 
 /// No real size comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// The start-up check runs with the model's head size, before the memory plan is made.
+const MAX_HEAD_DIM: usize = 1024;
 
 /// A checked Llama configuration.
 #[derive(Debug, Clone, PartialEq)]
@@ -153,8 +155,8 @@ impl LlamaKeys {
         if !query.is_multiple_of(kv) {
             return Err(format!("`num_key_value_heads` ({kv}) must divide `num_attention_heads` ({query})"));
         }
-        if !dim.is_multiple_of(2) {
-            return Err(format!("`head_dim` is {dim}, but rotary embeddings need an even number"));
+        if !dim.is_multiple_of(2) || dim > MAX_HEAD_DIM {
+            return Err(format!("`head_dim` is {dim}, but must be an even number up to {MAX_HEAD_DIM}"));
         }
         if let Some(other) = self.hidden_act.filter(|name| name != "silu" && name != "swish") {
             return Err(format!("`hidden_act` {other:?} is not supported; only \"silu\" is"));

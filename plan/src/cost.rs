@@ -171,7 +171,8 @@ fn workspace(config: &ModelConfig, target: Target, step: StepLimits) -> Bytes {
     let heads = config.heads;
     let f32_size = Dtype::F32.size();
     let activation = if target.backend == BackendKind::Cpu { f32_size } else { target.dtype.size() };
-    let attention = 2 * heads.qkv_width() + heads.query_width();
+    // The projections, their swapped halves, and their rotation in f32.
+    let attention = 4 * heads.qkv_width();
     let mlp = 3 * config.intermediate_size;
     let per_token = activation * (4 * config.hidden_size + attention.max(mlp)) + f32_size * 4 * heads.dim;
 

@@ -1,6 +1,10 @@
 //! Logs and metrics set-up for both binaries.
 
-use std::io::{self, IsTerminal};
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+};
 
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use tracing_subscriber::EnvFilter;
@@ -19,4 +23,15 @@ pub fn start_logs() {
 /// and its `run_upkeep` must be called every few seconds.
 pub fn start_metrics() -> Result<PrometheusHandle, BuildError> {
     PrometheusBuilder::new().set_buckets(&SECONDS)?.install_recorder()
+}
+
+/// Ends `main`: prints an error and its causes on one line, or succeeds.
+pub fn exit_code(outcome: Result<(), impl Display>) -> ExitCode {
+    outcome.map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }

@@ -1,1 +1,14 @@
+//! A Plimsoll worker: one model on one device, taking and giving token ids.
 
+pub mod backend;
+pub mod batch;
+pub mod device;
+pub mod engine;
+pub mod memory;
+pub mod service;
+
+mod error;
+mod model;
+mod weights;
+
+pub use error::{Error, Result};

@@ -1,0 +1,177 @@
+//! Paged attention. A page holds [`LANES`] tokens, so its keys are one panel of a product.
+//!
+//! For each kv head, a page has values as `[tokens, dim]` and then keys as `[dim, tokens]`. Values
+//! come first so that, when `dim` does not fill its last vector, the load runs on into the keys
+//! and not past the page. Those lanes are thrown away.
+
+use std::{cell::RefCell, ops::Range, slice};
+
+use plimsoll_plan::config::Heads;
+use tch::Tensor;
+
+use super::{
+    Buffer, first_dim,
+    product::{Product, Strided},
+    simd::{Element, Isa, LANES},
+    softmax::Softmax,
+};
+use crate::{
+    Error, Result,
+    backend::score_scale,
+    batch::{Batch, Span},
+    device::shim::parallel_for,
+};
+
+/// About how many query rows one task scores together, to share each load of keys and values.
+const TASK_ROWS: usize = 24;
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// `[rows, dim]`: first the queries, and in the end the results.
+    rows: Vec<f32>,
+    /// `[rows, context]`
+    scores: Vec<f32>,
+    /// Where the head's part of each page begins.
+    blocks: Vec<usize>,
+}
+
+pub fn attend<E: Element>(
+    isa: Isa,
+    heads: Heads,
+    qkv: &Tensor,
+    cache: &Tensor,
+    batch: &Batch,
+    out: &Tensor,
+) -> Result<()> {
+    let (tokens, pages) = (batch.tokens(), first_dim(cache));
+    let layer = Layer::<E> {
+        isa,
+        heads,
+        qkv: Buffer::of(qkv, &[tokens, heads.query + 2 * heads.kv, heads.dim])?,
+        cache: Buffer::of(cache, &[pages, LANES * 2 * heads.kv_width()])?,
+        out: Buffer::of(out, &[tokens, heads.query, heads.dim])?,
+    };
+    if batch.spans.iter().flat_map(|span| &span.pages).any(|page| page.0 as usize >= pages) {
+        return Err(Error::Torch("a page table points outside the KV cache".to_owned()));
+    }
+
+    let tokens_each = (TASK_ROWS / heads.group()).max(1);
+    let mut tasks = Vec::new();
+    for span in &batch.spans {
+        // SAFETY: shapes and pages are checked above, and no task is running yet.
+        unsafe { layer.store(span) };
+        let starts = span.rows.clone().step_by(tokens_each);
+        tasks.extend(starts.map(|first| (span, first..span.rows.end.min(first + tokens_each))));
+    }
+    parallel_for(heads.kv * tasks.len(), |index| {
+        let (head, (span, rows)) = (index / tasks.len(), &tasks[index % tasks.len()]);
+        // SAFETY: as above; tasks only read the cache, and each writes its own rows and heads of `out`.
+        SCRATCH.with_borrow_mut(|scratch| unsafe { layer.attend(span, rows.clone(), head, scratch) });
+    });
+    Ok(())
+}
+
+struct Layer<E> {
+    isa: Isa,
+    heads: Heads,
+    qkv: Buffer<f32>,
+    cache: Buffer<E>,
+    out: Buffer<f32>,
+}
+
+impl<E: Element> Layer<E> {
+    /// The elements of one head's values in a page, and of its keys.
+    fn panel(&self) -> usize {
+        LANES * self.heads.dim
+    }
+
+    fn block(&self, span: &Span, page: usize, head: usize) -> usize {
+        (span.pages[page].0 as usize * self.heads.kv + head) * 2 * self.panel()
+    }
+
+    /// `count` heads of one token's queries, keys and values, from head `first` on.
+    unsafe fn input(&self, row: usize, first: usize, count: usize) -> &[f32] {
+        let start = self.qkv.at(row * self.heads.qkv_width() + first * self.heads.dim);
+        // SAFETY: callers stay inside the batch's rows and heads, and nothing writes to `qkv`.
+        unsafe { slice::from_raw_parts(start, count * self.heads.dim) }
+    }
+
+    unsafe fn store(&self, span: &Span) {
+        let Heads { query, kv, dim } = self.heads;
+        for (row, position) in span.rows.clone().zip(span.start..) {
+            for head in 0..kv {
+                let (block, place) = (self.block(span, position / LANES, head), position % LANES);
+                // SAFETY: the block is two panels long and inside the cache.
+                unsafe {
+                    let (keys, values) =
+                        (self.input(row, query + head, 1), self.input(row, query + kv + head, 1));
+                    for (channel, (&key, &value)) in keys.iter().zip(values).enumerate() {
+                        *self.cache.at(block + place * dim + channel) = E::narrow(value);
+                        *self.cache.at(block + self.panel() + channel * LANES + place) = E::narrow(key);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Attention for some tokens of one sequence, and all the query heads of one kv head.
+    unsafe fn attend(&self, span: &Span, tokens: Range<usize>, head: usize, scratch: &mut Scratch) {
+        let (dim, group, scale) = (self.heads.dim, self.heads.group(), score_scale(self.heads) as f32);
+        let start = span.start + tokens.start - span.rows.start;
+        let (pages, rows) = ((start + tokens.len()).div_ceil(LANES), tokens.len() * group);
+        let width = pages * LANES;
+
+        scratch.blocks.clear();
+        scratch.blocks.extend((0..pages).map(|page| self.block(span, page, head)));
+        scratch.scores.resize(scratch.scores.len().max(rows * width), 0.0);
+        scratch.rows.clear();
+        for token in tokens.clone() {
+            // SAFETY: the token is in the batch, and the heads are query heads.
+            scratch
+                .rows
+                .extend(unsafe { self.input(token, head * group, group) }.iter().map(|query| query * scale));
+        }
+
+        for (page, &block) in scratch.blocks.iter().enumerate() {
+            let scores = Product {
+                x: Strided { start: scratch.rows.as_mut_ptr(), stride: dim },
+                rows,
+                panel: Strided { start: self.cache.at(self.panel()), stride: LANES },
+                blocks: &[block],
+                depth: dim,
+                out: Strided { start: scratch.scores[page * LANES..].as_mut_ptr(), stride: width },
+                columns: LANES,
+                next: self.cache.at(block),
+            };
+            // SAFETY: the scratch was sized above, and the block's keys are `dim × LANES`.
+            unsafe { self.isa.run(scores) };
+        }
+        for (row, scores) in scratch.scores.chunks_exact_mut(width).take(rows).enumerate() {
+            // SAFETY: softmax has no conditions.
+            unsafe { self.isa.run(Softmax { scores, seen: start + row / group + 1 }) };
+        }
+        for channel in (0..dim).step_by(LANES) {
+            let mixed = Product {
+                x: Strided { start: scratch.scores.as_mut_ptr(), stride: width },
+                rows,
+                panel: Strided { start: self.cache.at(channel), stride: dim },
+                blocks: &scratch.blocks,
+                depth: LANES,
+                out: Strided { start: scratch.rows[channel..].as_mut_ptr(), stride: dim },
+                columns: LANES.min(dim - channel),
+                next: self.cache.at(scratch.blocks[0]),
+            };
+            // SAFETY: as above; a load that passes a block's values ends inside its keys.
+            unsafe { self.isa.run(mixed) };
+        }
+        for (token, result) in tokens.zip(scratch.rows.chunks_exact(group * dim)) {
+            let out = self.out.at(token * self.heads.query_width() + head * group * dim);
+            // SAFETY: these heads of this token are this task's alone.
+            unsafe { out.copy_from_nonoverlapping(result.as_ptr(), result.len()) };
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Vector kernels for the CPU. Weights and the KV cache keep their type, and sums are in f32.
+//!
+//! Matrix products and both halves of attention are one kernel, in [`product`]. It adds in the
+//! same order whatever the batch or the number of threads.
+#![allow(unsafe_code)]
+
+mod attention;
+mod matrix;
+mod product;
+mod simd;
+mod softmax;
+
+use half::{bf16, f16};
+use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
+use tch::{Device, Kind, Tensor};
+
+pub use self::simd::Isa;
+use self::{matrix::PackedMatrix, simd::Element};
+use super::{Backend, Layout, Matrix, kind_of};
+use crate::{Error, Result, batch::Batch};
+
+pub struct Cpu {
+    isa: Isa,
+    dtype: Dtype,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, dtype: Dtype) -> Self {
+        Self { isa, dtype }
+    }
+}
+
+impl Backend for Cpu {
+    fn kind(&self) -> BackendKind {
+        BackendKind::Cpu
+    }
+
+    fn name(&self) -> String {
+        format!("cpu ({})", self.isa)
+    }
+
+    fn layout(&self) -> Layout {
+        Layout { device: Device::Cpu, weights: kind_of(self.dtype), activations: Kind::Float }
+    }
+
+    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
+        Ok(match self.dtype {
+            Dtype::F32 => Box::new(PackedMatrix::<f32>::pack(self.isa, weight)?),
+            Dtype::F16 => Box::new(PackedMatrix::<f16>::pack(self.isa, weight)?),
+            Dtype::Bf16 => Box::new(PackedMatrix::<bf16>::pack(self.isa, weight)?),
+        })
+    }
+
+    fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
+        match self.dtype {
+            Dtype::F32 => attention::attend::<f32>(self.isa, heads, qkv, cache, batch, out),
+            Dtype::F16 => attention::attend::<f16>(self.isa, heads, qkv, cache, batch, out),
+            Dtype::Bf16 => attention::attend::<bf16>(self.isa, heads, qkv, cache, batch, out),
+        }
+    }
+}
+
+/// A tensor's elements, for tasks that each write their own part.
+#[derive(Clone, Copy)]
+struct Buffer<E>(*mut E);
+
+// SAFETY: a buffer is only an address; each kernel that uses one says why its tasks do not overlap.
+unsafe impl<E> Sync for Buffer<E> {}
+
+impl<E: Element> Buffer<E> {
+    /// Checks all that the kernels assume of a tensor.
+    fn of(tensor: &Tensor, shape: &[usize]) -> Result<Self> {
+        let (kind, size) = (tensor.f_kind()?, tensor.size());
+        let shaped = size.iter().map(|&size| size as usize).eq(shape.iter().copied());
+        if shaped && kind == E::KIND && tensor.device() == Device::Cpu && tensor.is_contiguous() {
+            return Ok(Self(tensor.data_ptr().cast()));
+        }
+        Err(Error::Torch(format!(
+            "a kernel needs contiguous {:?} {shape:?} on the CPU, not {kind:?} {size:?}",
+            E::KIND
+        )))
+    }
+
+    fn at(self, offset: usize) -> *mut E {
+        self.0.wrapping_add(offset)
+    }
+}
+
+fn first_dim(tensor: &Tensor) -> usize {
+    tensor.size().first().map_or(0, |&size| size as usize)
+}

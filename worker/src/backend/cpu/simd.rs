@@ -1,0 +1,221 @@
+//! Sixteen f32 lanes on each instruction set. Nothing else in the kernels depends on the processor.
+
+use std::{array, fmt};
+
+use half::{bf16, f16};
+use tch::Kind;
+
+pub const LANES: usize = 16;
+
+/// An instruction set that this processor has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Isa(Level);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Plain,
+}
+
+impl Isa {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let mut levels = vec![Level::Plain];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
+            levels.push(Level::Avx2);
+            levels.extend(is_x86_feature_detected!("avx512f").then_some(Level::Avx512));
+        }
+        levels.into_iter().rev().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    /// Runs `kernel`, compiled for this instruction set.
+    ///
+    /// # Safety
+    /// The kernel's own conditions must hold.
+    pub(super) unsafe fn run(self, kernel: impl Kernel) {
+        // SAFETY: an `Isa` is only made for instructions that the processor has.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => x86::run_avx512(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => x86::run_avx2(kernel),
+                Level::Plain => kernel.run::<Plain>(),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            Level::Plain => "plain",
+        })
+    }
+}
+
+/// Code to compile once for each instruction set. `run`, and all that it calls, must be
+/// `#[inline(always)]`, or it is compiled without the set's instructions.
+pub(super) trait Kernel {
+    unsafe fn run<V: Vector>(self);
+}
+
+/// Each method needs the vector's instruction set, and a pointer to [`LANES`] elements.
+pub(super) trait Vector: Copy {
+    /// How many sums fit in registers beside the operands.
+    const ROWS: usize;
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load_f32(from: *const f32) -> Self;
+    unsafe fn load_f16(from: *const f16) -> Self;
+    unsafe fn load_bf16(from: *const bf16) -> Self;
+    /// `self × factor + addend`
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    unsafe fn to_array(self) -> [f32; LANES];
+}
+
+/// A type in which weights, keys and values are stored.
+pub(super) trait Element: Copy + 'static {
+    const KIND: Kind;
+
+    fn narrow(value: f32) -> Self;
+    unsafe fn load<V: Vector>(from: *const Self) -> V;
+}
+
+macro_rules! element {
+    ($type:ty, $kind:ident, $narrow:expr, $load:ident) => {
+        impl Element for $type {
+            const KIND: Kind = Kind::$kind;
+
+            #[inline(always)]
+            fn narrow(value: f32) -> Self {
+                $narrow(value)
+            }
+
+            #[inline(always)]
+            unsafe fn load<V: Vector>(from: *const Self) -> V {
+                // SAFETY: the caller's conditions are the vector's.
+                unsafe { V::$load(from) }
+            }
+        }
+    };
+}
+
+element!(f32, Float, f32::from, load_f32);
+element!(f16, Half, f16::from_f32, load_f16);
+element!(bf16, BFloat16, bf16::from_f32, load_bf16);
+
+/// Starts to load a cache line. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Implements [`Vector`] from one expression for each method.
+macro_rules! vector {
+    ($type:ty, rows: $rows:expr, $(fn $name:ident($($parameters:tt)*) -> $result:ty = $body:expr;)*) => {
+        impl Vector for $type {
+            const ROWS: usize = $rows;
+            $(
+                #[inline(always)]
+                #[allow(unused_unsafe)]
+                unsafe fn $name($($parameters)*) -> $result {
+                    // SAFETY: the trait asks the caller for the instructions and for a valid pointer.
+                    unsafe { $body }
+                }
+            )*
+        }
+    };
+}
+
+#[derive(Clone, Copy)]
+struct Plain([f32; LANES]);
+
+vector! {
+    Plain, rows: 3,
+    fn splat(value: f32) -> Self = Self([value; LANES]);
+    fn load_f32(from: *const f32) -> Self = Self(*from.cast());
+    fn load_f16(from: *const f16) -> Self = Self((*from.cast::<[f16; LANES]>()).map(f16::to_f32));
+    fn load_bf16(from: *const bf16) -> Self =
+        Self((*from.cast::<[u16; LANES]>()).map(|bits| f32::from_bits(u32::from(bits) << 16)));
+    fn mul_add(self, factor: Self, addend: Self) -> Self =
+        Self(array::from_fn(|lane| self.0[lane] * factor.0[lane] + addend.0[lane]));
+    fn to_array(self) -> [f32; LANES] = self.0;
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::{arch::x86_64::*, mem::transmute};
+
+    use super::{Kernel, LANES, Vector, bf16, f16};
+
+    #[derive(Clone, Copy)]
+    struct Avx512(__m512);
+
+    vector! {
+        Avx512, rows: 12,
+        fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
+        fn load_f32(from: *const f32) -> Self = Self(_mm512_loadu_ps(from));
+        fn load_f16(from: *const f16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+        fn load_bf16(from: *const bf16) -> Self =
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
+        fn to_array(self) -> [f32; LANES] = transmute::<__m512, [f32; LANES]>(self.0);
+    }
+
+    #[target_feature(enable = "avx512f,avx2,fma,f16c")]
+    pub unsafe fn run_avx512(kernel: impl Kernel) {
+        // SAFETY: the caller vouches for the instructions and for the kernel.
+        unsafe { kernel.run::<Avx512>() }
+    }
+
+    #[derive(Clone, Copy)]
+    struct Avx2(__m256, __m256);
+
+    vector! {
+        Avx2, rows: 6,
+        fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value), _mm256_set1_ps(value));
+        fn load_f32(from: *const f32) -> Self = Self(_mm256_loadu_ps(from), _mm256_loadu_ps(from.add(8)));
+        fn load_f16(from: *const f16) -> Self =
+            Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())), _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())));
+        fn load_bf16(from: *const bf16) -> Self = Self(widen_bf16(from), widen_bf16(from.add(8)));
+        fn mul_add(self, factor: Self, addend: Self) -> Self =
+            Self(_mm256_fmadd_ps(self.0, factor.0, addend.0), _mm256_fmadd_ps(self.1, factor.1, addend.1));
+        fn to_array(self) -> [f32; LANES] = transmute::<[__m256; 2], [f32; LANES]>([self.0, self.1]);
+    }
+
+    #[inline(always)]
+    unsafe fn widen_bf16(from: *const bf16) -> __m256 {
+        // SAFETY: the caller has AVX2 and eight elements.
+        unsafe {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub unsafe fn run_avx2(kernel: impl Kernel) {
+        // SAFETY: the caller vouches for the instructions and for the kernel.
+        unsafe { kernel.run::<Avx2>() }
+    }
+}

@@ -1,0 +1,87 @@
+//! libtorch's paged flash attention: one call serves a whole mixed batch.
+
+use plimsoll_plan::{
+    config::Heads,
+    cost::BackendKind,
+    device::{Capability, Dtype},
+};
+use tch::{Device, Tensor};
+
+use super::{
+    Backend, Layout, Matrix,
+    dense::{self, DenseMatrix, Operands},
+    score_scale,
+};
+use crate::{
+    Result,
+    batch::{Batch, Span},
+};
+
+/// With more splits, the paged kernel leaves rows unwritten (pytorch/pytorch#194167).
+const NUM_SPLITS: i64 = 1;
+/// Being causal implies this, but libtorch drops `is_causal` when every query has one token, and
+/// can then write a grouped-query result into a reshaped copy of `out`.
+const WINDOW_RIGHT: i64 = 0;
+
+pub struct Cuda(Layout);
+
+impl Cuda {
+    /// Fails with what flash attention needs and does not have.
+    pub fn new(capability: Capability, dtype: Dtype, heads: Heads) -> std::result::Result<Self, String> {
+        if capability < Capability::AMPERE {
+            Err(format!("compute capability 8.0, and the card has {capability}"))
+        } else if dtype == Dtype::F32 {
+            Err("f16 or bf16".to_owned())
+        } else if !heads.dim.is_multiple_of(8) || heads.dim > 256 {
+            Err(format!("a head size that is a multiple of 8 up to 256, and the model has {}", heads.dim))
+        } else {
+            Ok(Self(Layout::uniform(Device::Cuda(0), dtype)))
+        }
+    }
+}
+
+impl Backend for Cuda {
+    fn kind(&self) -> BackendKind {
+        BackendKind::Cuda
+    }
+
+    fn name(&self) -> String {
+        "cuda".to_owned()
+    }
+
+    fn layout(&self) -> Layout {
+        self.0
+    }
+
+    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
+        DenseMatrix::upload(weight, self.0.device)
+    }
+
+    fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
+        let Operands { queries, keys, values } = dense::store(heads, qkv, cache, batch)?;
+        let most = |of: fn(&Span) -> usize| batch.spans.iter().map(of).max().unwrap_or(0) as i64;
+        let (dropout, is_causal, return_debug_mask, window_left, alibi_slopes) =
+            (0.0, true, false, None, None);
+        let _logsumexp = Tensor::f_internal_flash_attention_forward_no_dropout_inplace(
+            out,
+            &queries,
+            &keys,
+            &values,
+            Some(&batch.row_starts),
+            Some(&batch.context_starts),
+            most(|span| span.rows.len()),
+            most(Span::context),
+            dropout,
+            is_causal,
+            return_debug_mask,
+            score_scale(heads),
+            window_left,
+            WINDOW_RIGHT,
+            Some(&batch.contexts),
+            alibi_slopes,
+            Some(&batch.page_table),
+            NUM_SPLITS,
+        )?;
+        Ok(())
+    }
+}

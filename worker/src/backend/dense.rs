@@ -1,0 +1,50 @@
+//! Tensors in libtorch's ordinary order, as the cuda and portable backends both keep them.
+
+use plimsoll_plan::config::Heads;
+use tch::{Device, Tensor};
+
+use super::Matrix;
+use crate::{Result, batch::Batch};
+
+pub struct DenseMatrix(Tensor);
+
+impl DenseMatrix {
+    pub fn upload(weight: &Tensor, device: Device) -> Result<Box<dyn Matrix>> {
+        Ok(Box::new(Self(weight.f_to_device(device)?)))
+    }
+}
+
+impl Matrix for DenseMatrix {
+    fn multiply(&self, x: &Tensor, out: &Tensor) -> Result<()> {
+        let _ = x.f_mm_out(out, &self.0.f_tr()?)?;
+        Ok(())
+    }
+
+    fn select(&self, ids: &Tensor) -> Result<Tensor> {
+        Ok(self.0.f_index_select(0, ids)?)
+    }
+}
+
+/// Views of a step's queries and of a layer's whole cache.
+pub struct Operands {
+    /// `[tokens, query heads, dim]`
+    pub queries: Tensor,
+    /// `[pages, page tokens, kv heads, dim]`
+    pub keys: Tensor,
+    /// `[pages, page tokens, kv heads, dim]`
+    pub values: Tensor,
+}
+
+/// Writes the batch's keys and values to their slots. A slot has a token's keys and then its
+/// values, as `qkv` has, so one copy moves both.
+pub fn store(heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch) -> Result<Operands> {
+    let (query, kv, dim) = (heads.query as i64, heads.kv as i64, heads.dim as i64);
+    let _ =
+        cache.f_view([-1, 2 * kv, dim])?.f_index_copy_(0, &batch.slots, &qkv.f_narrow(1, query, 2 * kv)?)?;
+    let pages = cache.f_view([-1, batch.page_size.get() as i64, 2 * kv, dim])?;
+    Ok(Operands {
+        queries: qkv.f_narrow(1, 0, query)?,
+        keys: pages.f_narrow(2, 0, kv)?,
+        values: pages.f_narrow(2, kv, kv)?,
+    })
+}

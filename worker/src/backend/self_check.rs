@@ -1,0 +1,137 @@
+//! Compares a fast backend with the portable one on tiny inputs.
+
+use plimsoll_plan::{config::Heads, units::Pages};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use tch::{Device, Kind, Tensor};
+
+use super::{Backend, portable::Portable};
+use crate::{
+    Error, Result,
+    batch::{Batch, Chunk},
+    memory::{KvCache, PageId},
+};
+
+/// Tokens for each sequence in each step. 256 is a page boundary for every backend.
+const STEPS: [&[usize]; 4] = [
+    &[255, 3, 14], // prompts
+    &[1, 1, 1],    // decodes only, which flash attention treats specially
+    &[1, 1, 1],    // a decode that opens a page
+    &[1, 5, 20],   // a mixed batch, with a chunk that crosses a page boundary
+];
+
+/// Returns `fast` if it agrees with `portable`, and otherwise `portable`, with a warning.
+pub fn verified(fast: Box<dyn Backend>, portable: Portable, heads: Heads) -> Result<Box<dyn Backend>> {
+    let problem = match compare(&*fast, &portable, heads) {
+        Ok(error) if error <= tolerance(fast.layout().weights) => return Ok(fast),
+        Ok(error) => format!("its results are off by {error}"),
+        Err(Error::Torch(message)) => message,
+        Err(other) => return Err(other),
+    };
+    tracing::warn!(
+        "THE {} BACKEND FAILED ITS SELF-CHECK: {problem}. Falling back to the portable backend, which is \
+         much slower. Please report this, with the name of your device.",
+        fast.name().to_uppercase()
+    );
+    Ok(Box::new(portable))
+}
+
+/// A few roundings of a result near 1.
+pub fn tolerance(kind: Kind) -> f32 {
+    match kind {
+        Kind::BFloat16 => 0.03,
+        Kind::Half => 0.004,
+        _ => 0.0001,
+    }
+}
+
+fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads) -> Result<f32> {
+    // The model's own head size picks the kernel. Its number of heads would only add time.
+    let heads = Heads { query: 2 * heads.group().max(2), kv: 2, dim: heads.dim };
+    let attention = difference(&attention(fast, heads, &STEPS)?, &attention(portable, heads, &STEPS)?);
+    let products = difference(&products(fast, [19, 40, 72])?, &products(portable, [19, 40, 72])?);
+    Ok(attention.max(products))
+}
+
+/// The largest difference, which is infinite if a value is not a number.
+pub fn difference(left: &[f32], right: &[f32]) -> f32 {
+    let gaps = left.iter().zip(right).map(|(left, right)| (left - right).abs());
+    let gaps = gaps.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap });
+    if left.len() == right.len() { gaps.fold(0.0, f32::max) } else { f32::INFINITY }
+}
+
+/// The attention outputs of a run of steps, each of which lists the new tokens of every sequence.
+/// The inputs depend only on the arguments. The cache and the outputs start as NaN.
+pub fn attention(backend: &dyn Backend, heads: Heads, steps: &[&[usize]]) -> Result<Vec<f32>> {
+    let (layout, page_size) = (backend.layout(), backend.kind().page_size());
+    let sequences = steps.iter().map(|step| step.len()).max().unwrap_or(0);
+    let longest: usize = steps.iter().filter_map(|step| step.iter().max()).sum();
+    let pages_each = longest.div_ceil(page_size.get());
+    // Interleaved and backwards, so that a kernel has to follow the table.
+    let table =
+        |sequence| (0..pages_each).rev().map(|page| PageId((page * sequences + sequence) as u32)).collect();
+    let tables: Vec<Vec<PageId>> = (0..sequences).map(table).collect();
+    let mut cache = KvCache::new(1, heads, page_size, Pages(pages_each * sequences), layout)?;
+    let _ = cache.layers()[0].shallow_clone().f_fill_(f64::NAN)?;
+
+    let (mut inputs, mut results) = (Inputs::new(backend), Vec::new());
+    let (tokens, mut lengths) = (vec![0; longest], vec![0; sequences]);
+    for step in steps {
+        let mut chunks = Vec::new();
+        for ((&new, length), pages) in step.iter().zip(&mut lengths).zip(&tables) {
+            chunks.push(Chunk { tokens: &tokens[..new], start: *length, pages, wants_logits: false });
+            *length += new;
+        }
+        let batch = Batch::upload(&chunks, &[], page_size, layout.device)?;
+        // Scores spread widely, so that a wrong or missing key moves the result.
+        let qkv = inputs.activations(&[batch.tokens(), heads.query + 2 * heads.kv, heads.dim], 2.0)?;
+        let out = inputs.unwritten(&[batch.tokens(), heads.query, heads.dim])?;
+        cache.clear_fresh_pages(&batch)?;
+        backend.attend(heads, &qkv, &cache.layers()[0], &batch, &out)?;
+        results.extend(read(&out)?);
+    }
+    Ok(results)
+}
+
+/// The product of `[tokens, columns]` by `[rows, columns]ᵀ`, and then the matrix's rows, last first.
+pub fn products(backend: &dyn Backend, [tokens, rows, columns]: [usize; 3]) -> Result<Vec<f32>> {
+    let mut inputs = Inputs::new(backend);
+    let matrix = backend.matrix(&inputs.weights(&[rows, columns], (columns as f32).sqrt().recip())?)?;
+    let out = inputs.unwritten(&[tokens, rows])?;
+    matrix.multiply(&inputs.activations(&[tokens, columns], 1.0)?, &out)?;
+    let ids = Tensor::f_from_slice(&(0..rows as i32).rev().collect::<Vec<_>>())?;
+    Ok([read(&out)?, read(&matrix.select(&ids.f_to_device(backend.layout().device)?)?)?].concat())
+}
+
+fn read(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_view(-1)?.try_into()?)
+}
+
+/// Random tensors that every backend's types hold exactly.
+struct Inputs {
+    layout: super::Layout,
+    rng: SmallRng,
+}
+
+impl Inputs {
+    fn new(backend: &dyn Backend) -> Self {
+        Self { layout: backend.layout(), rng: SmallRng::seed_from_u64(0) }
+    }
+
+    fn weights(&mut self, shape: &[usize], bound: f32) -> Result<Tensor> {
+        let values: Vec<f32> =
+            (0..shape.iter().product()).map(|_| self.rng.random_range(-bound..bound)).collect();
+        Ok(Tensor::f_from_slice(&values)?.f_reshape(signed(shape))?.f_to_kind(self.layout.weights)?)
+    }
+
+    fn activations(&mut self, shape: &[usize], bound: f32) -> Result<Tensor> {
+        Ok(self.weights(shape, bound)?.f_to_kind(self.layout.activations)?.f_to_device(self.layout.device)?)
+    }
+
+    fn unwritten(&self, shape: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::f_full(signed(shape), f64::NAN, (self.layout.activations, self.layout.device))?)
+    }
+}
+
+fn signed(shape: &[usize]) -> Vec<i64> {
+    shape.iter().map(|&size| size as i64).collect()
+}

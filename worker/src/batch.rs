@@ -1,0 +1,148 @@
+//! One step's input, laid out for the device.
+
+use std::ops::Range;
+
+use plimsoll_plan::units::PageSize;
+use tch::{Device, Kind, Tensor};
+
+use crate::{Result, memory::PageId};
+
+/// One sequence's share of a step: a piece of its prompt, or its latest token.
+#[derive(Debug, Clone, Copy)]
+pub struct Chunk<'a> {
+    pub tokens: &'a [u32],
+    /// The position of `tokens[0]`. Earlier positions are already in the cache.
+    pub start: usize,
+    /// At least enough for `start + tokens.len()` positions.
+    pub pages: &'a [PageId],
+    /// Whether the step must give the logits that follow the last token.
+    pub wants_logits: bool,
+}
+
+/// A chunk's place in a batch.
+#[derive(Debug, Clone)]
+pub struct Span {
+    /// Its rows among the step's tokens.
+    pub rows: Range<usize>,
+    /// The position of its first row.
+    pub start: usize,
+    /// The pages that hold its context.
+    pub pages: Vec<PageId>,
+}
+
+impl Span {
+    /// The positions that its last row attends to.
+    pub fn context(&self) -> usize {
+        self.start + self.rows.len()
+    }
+
+    fn page_or_padding(&self, index: usize) -> usize {
+        self.pages.get(index).map_or(0, |page| page.0 as usize)
+    }
+}
+
+/// The chunks of a step, end to end. Every tensor here comes from one upload.
+pub struct Batch {
+    pub spans: Vec<Span>,
+    pub page_size: PageSize,
+    /// `[tokens]`, i32.
+    pub token_ids: Tensor,
+    /// `[tokens]`, i32.
+    pub positions: Tensor,
+    /// `[tokens]`, i64: page × page size + place in the page.
+    pub slots: Tensor,
+    /// `[sequences + 1]`, i32: running totals of rows.
+    pub row_starts: Tensor,
+    /// `[sequences + 1]`, i32: running totals of contexts.
+    pub context_starts: Tensor,
+    /// `[sequences]`, i32.
+    pub contexts: Tensor,
+    /// `[sequences, most pages]`, i32, padded with page 0.
+    pub page_table: Tensor,
+    /// i64: the pages whose first slot this step writes.
+    pub fresh_pages: Option<Tensor>,
+    /// i32: the last row of each chunk that wants logits.
+    pub logit_rows: Tensor,
+    /// f32: the sampler's settings, which ride along.
+    pub settings: Tensor,
+}
+
+impl Batch {
+    pub fn upload(chunks: &[Chunk], settings: &[f32], page_size: PageSize, device: Device) -> Result<Self> {
+        let page = page_size.get();
+        let spans = spans(chunks, page);
+        let widest = spans.iter().map(|span| span.pages.len()).max().unwrap_or(0);
+        let places = || {
+            spans.iter().flat_map(|span| (span.start..span.context()).map(move |position| (span, position)))
+        };
+        let page_at = |span: &Span, position: usize| span.pages[position / page].0 as usize;
+        let running_total = |of: fn(&Span) -> usize| {
+            let totals = spans.iter().scan(0, move |total, span| {
+                *total += of(span);
+                Some(*total)
+            });
+            [0].into_iter().chain(totals)
+        };
+
+        let mut packet = Packet::default();
+        let token_ids = packet.add(chunks.iter().flat_map(|chunk| chunk.tokens).map(|&id| id as usize));
+        let positions = packet.add(places().map(|(_, position)| position));
+        let slots =
+            packet.add(places().map(|(span, position)| page_at(span, position) * page + position % page));
+        let row_starts = packet.add(running_total(|span| span.rows.len()));
+        let context_starts = packet.add(running_total(Span::context));
+        let contexts = packet.add(spans.iter().map(Span::context));
+        let table_row = |span| (0..widest).map(move |index| Span::page_or_padding(span, index));
+        let page_table = packet.add(spans.iter().flat_map(table_row));
+        let page_starts = places().filter(|(_, position)| position % page == 0);
+        let fresh_pages = packet.add(page_starts.map(|(span, position)| page_at(span, position)));
+        let finishing = spans.iter().zip(chunks).filter(|(_, chunk)| chunk.wants_logits);
+        let logit_rows = packet.add(finishing.map(|(span, _)| span.rows.end - 1));
+        let settings = packet.add(settings.iter().map(|value| value.to_bits() as usize));
+
+        let uploaded = Tensor::f_from_slice(&packet.0)?.f_to_device(device)?;
+        let part = |range: Range<usize>| uploaded.f_narrow(0, range.start as i64, range.len() as i64);
+        let wide_part = |range| part(range)?.f_to_kind(Kind::Int64);
+        Ok(Self {
+            token_ids: part(token_ids)?,
+            positions: part(positions)?,
+            slots: wide_part(slots)?,
+            row_starts: part(row_starts)?,
+            context_starts: part(context_starts)?,
+            contexts: part(contexts)?,
+            page_table: part(page_table)?.f_view([spans.len() as i64, widest as i64])?,
+            fresh_pages: (!fresh_pages.is_empty()).then(|| wide_part(fresh_pages)).transpose()?,
+            logit_rows: part(logit_rows)?,
+            settings: part(settings)?.f_view_dtype(Kind::Float)?,
+            spans,
+            page_size,
+        })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.rows.end)
+    }
+}
+
+fn spans(chunks: &[Chunk], page: usize) -> Vec<Span> {
+    let mut next_row = 0;
+    let span = |chunk: &Chunk| {
+        let rows = next_row..next_row + chunk.tokens.len();
+        next_row = rows.end;
+        let pages = chunk.pages[..(chunk.start + rows.len()).div_ceil(page)].to_vec();
+        Span { rows, start: chunk.start, pages }
+    };
+    chunks.iter().map(span).collect()
+}
+
+/// Lists of 32-bit words, joined so that they cross to the device together.
+#[derive(Default)]
+struct Packet(Vec<i32>);
+
+impl Packet {
+    fn add(&mut self, words: impl Iterator<Item = usize>) -> Range<usize> {
+        let start = self.0.len();
+        self.0.extend(words.map(|word| word as i32));
+        start..self.0.len()
+    }
+}

@@ -1,0 +1,50 @@
+// The parts of libtorch that tch does not bind. Declared for Rust in shim.rs.
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
+
+#include <string>
+
+namespace {
+
+// No exception may reach Rust. Returns null, or a message that lasts until this thread's next call.
+template <class Body>
+const char* guarded(Body body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+
+struct CardMemory {
+  uint64_t total, free, allocated, reserved, peak_reserved;
+};
+
+extern "C" const char* plimsoll_card_memory(CardMemory* out) {
+  return guarded([&] {
+    const auto [free, total] = at::accelerator::getMemoryInfo(0);
+    const auto stats = at::accelerator::getDeviceStats(0);
+    constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    out->total = total;
+    out->free = free;
+    out->allocated = stats.allocated_bytes[all].current;
+    out->reserved = stats.reserved_bytes[all].current;
+    out->peak_reserved = stats.reserved_bytes[all].peak;
+  });
+}
+
+extern "C" const char* plimsoll_empty_cache() {
+  return guarded([] { at::accelerator::emptyCache(); });
+}
+
+// Runs on libtorch's own OpenMP threads: a second pool would fight them for the cores.
+// Guided scheduling gives each thread neighbouring tasks, which read neighbouring memory.
+extern "C" void plimsoll_parallel_for(size_t tasks, void (*run)(const void*, size_t), const void* context) {
+#pragma omp parallel for schedule(guided) num_threads(at::get_num_threads())
+  for (size_t task = 0; task < tasks; task++) run(context, task);
+}

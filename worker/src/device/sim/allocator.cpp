@@ -1,0 +1,142 @@
+// The card's memory, counted as libtorch's caching allocator counts expandable segments.
+// Blocks always pack perfectly here; on a real card they can fragment.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "sim.h"
+
+namespace sim {
+namespace {
+
+constexpr uint64_t kMiB = 1 << 20;
+constexpr uint64_t kBlock = 512;
+constexpr uint64_t kPoisonSpan = 16 * kMiB;
+
+uint64_t round_up(uint64_t bytes, uint64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// New memory is all 0xFF, which is NaN in every float type. A large block is copy-on-write views of
+// one poisoned file, so a card can be larger than the machine as long as its KV cache stays unused.
+void* take_poisoned(uint64_t bytes) {
+  if (bytes < kPoisonSpan) {
+    void* data = std::aligned_alloc(kBlock, bytes);
+    TORCH_CHECK(data, "the host has no memory left to simulate the card");
+    return std::memset(data, 0xFF, bytes);
+  }
+  static const int file = [] {
+    const std::vector<char> poison(kPoisonSpan, '\xFF');
+    const int file = memfd_create("plimsoll-sim", MFD_CLOEXEC);
+    TORCH_CHECK(write(file, poison.data(), kPoisonSpan) == kPoisonSpan, "cannot simulate the card's memory");
+    return file;
+  }();
+  constexpr int kLazy = MAP_PRIVATE | MAP_NORESERVE;
+  auto* data = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, kLazy | MAP_ANONYMOUS, -1, 0));
+  bool mapped = data != MAP_FAILED;
+  for (uint64_t at = 0; mapped && at < bytes; at += kPoisonSpan) {
+    const uint64_t length = std::min(kPoisonSpan, bytes - at);
+    mapped = mmap(data + at, length, PROT_READ | PROT_WRITE, kLazy | MAP_FIXED, file, 0) != MAP_FAILED;
+  }
+  TORCH_CHECK(mapped, "the host has no memory left to simulate the card");
+  return data;
+}
+
+// Memory is reserved a page at a time, and stays reserved after its blocks are freed.
+struct Pool {
+  uint64_t page, allocated = 0, reserved = 0;
+  uint64_t growth_for(uint64_t bytes) const { return std::max(round_up(allocated + bytes, page), reserved) - reserved; }
+  void trim() { reserved = round_up(allocated, page); }
+};
+
+std::mutex mutex;
+Pool small_blocks{2 * kMiB}, large_blocks{20 * kMiB};
+uint64_t peak_reserved = 0;
+
+Pool& pool_for(uint64_t bytes) { return bytes <= kMiB ? small_blocks : large_blocks; }
+uint64_t reserved() { return small_blocks.reserved + large_blocks.reserved; }
+
+void trim() {
+  small_blocks.trim();
+  large_blocks.trim();
+}
+
+void charge(uint64_t bytes) {
+  const std::lock_guard lock(mutex);
+  Pool& pool = pool_for(bytes);
+  const auto fits = [&] { return reserved() + pool.growth_for(bytes) <= settings.allocator_cap; };
+  if (!fits()) trim();
+  TORCH_CHECK_WITH(OutOfMemoryError, fits(), "CUDA out of memory. Tried to allocate ", bytes, " bytes");
+  pool.reserved += pool.growth_for(bytes);
+  pool.allocated += bytes;
+  peak_reserved = std::max(peak_reserved, reserved());
+}
+
+struct Block {
+  void* data;
+  uint64_t bytes;
+};
+
+void release(void* context) {
+  const std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (block->bytes < kPoisonSpan) std::free(block->data);
+  else munmap(block->data, block->bytes);
+  const std::lock_guard lock(mutex);
+  pool_for(block->bytes).allocated -= block->bytes;
+}
+
+struct CardAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t asked) override {
+    const c10::Device label = Launch::active() ? c10::Device(c10::kCPU) : kDevice;
+    if (asked == 0) return {nullptr, label};
+    const uint64_t bytes = round_up(asked, kBlock);
+    charge(bytes);
+    void* data = take_poisoned(bytes);
+    return {data, new Block{data, bytes}, release, label};
+  }
+
+  void emptyCache(c10::MempoolId_t) override {
+    const std::lock_guard lock(mutex);
+    trim();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    const std::lock_guard lock(mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = small_blocks.allocated + large_blocks.allocated;
+    stats.reserved_bytes[0].current = reserved();
+    stats.reserved_bytes[0].peak = peak_reserved;
+    return stats;
+  }
+
+  void resetPeakStats(c10::DeviceIndex) override {
+    const std::lock_guard lock(mutex);
+    peak_reserved = reserved();
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    const std::lock_guard lock(mutex);
+    return {settings.memory - std::min(settings.memory, settings.context + reserved()), settings.memory};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+};
+
+}  // namespace
+
+c10::DeviceAllocator& allocator() {
+  static auto* const card = new CardAllocator;
+  return *card;
+}
+
+void move_to_card(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  if (storage->allocator() == &allocator()) return;
+  storage->set_data_ptr_noswap(allocator().clone(storage->data(), storage->nbytes()));
+  storage->set_allocator(&allocator());
+}
+
+}  // namespace sim

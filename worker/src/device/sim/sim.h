@@ -1,0 +1,56 @@
+// A simulated CUDA card. Its tensors lie in host memory but carry the CUDA dispatch key, so the
+// code above libtorch cannot tell it from a real one. One thread at a time may use it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <torch/library.h>
+
+#include <vector>
+
+namespace sim {
+
+inline const c10::Device kDevice{c10::kCUDA, 0};
+
+// Mirrored in mod.rs.
+struct Settings {
+  uint64_t memory, context, allocator_cap;
+  uint32_t major, minor;
+};
+
+// Mirrored in mod.rs.
+struct Counts {
+  uint64_t launches, uploads, read_backs, flash_attention_calls;
+};
+
+inline Settings settings;
+inline Counts counts;
+
+// allocator.cpp
+c10::DeviceAllocator& allocator();
+// Charges the card for a tensor that a CPU kernel made, unless it is already there.
+void move_to_card(const at::Tensor& tensor);
+
+// dispatch.cpp
+// While a launch lives, its tensors are labelled as CPU tensors, so that CPU kernels accept them.
+// What those kernels allocate for themselves costs the card nothing.
+class Launch {
+ public:
+  explicit Launch(std::vector<at::Tensor> tensors);
+  Launch(const Launch&) = delete;
+  ~Launch();
+  static bool active();
+  // Takes a result, which is on the card once the launch ends.
+  void keep(const at::Tensor& result);
+
+ private:
+  std::vector<at::Tensor> tensors_;
+};
+
+// Fails as a device-side assert does: this call and every later one.
+[[noreturn]] void poison(const std::string& cause);
+
+// stand_ins.cpp
+void register_stand_ins(torch::Library& aten);
+
+}  // namespace sim

@@ -1,0 +1,63 @@
+//! Sampling on the CPU, where libtorch's sort of a whole vocabulary would cost more than the step.
+
+use super::{Draw, Pick, Sampling};
+
+/// Overwrites `logits`.
+pub fn pick(logits: &mut [f32], draw: &Draw) -> Pick {
+    let (max, has_nan) = max_and_nan(logits);
+    if has_nan || !max.is_finite() {
+        return None;
+    }
+    let likeliest = logits.iter().position(|&logit| logit == max)?;
+    if draw.sampling.is_greedy() {
+        return Some(likeliest as u32);
+    }
+
+    let weights = logits;
+    weights.iter_mut().for_each(|logit| *logit = ((*logit - max) / draw.sampling.temperature).exp());
+    let least = least_weight(weights, &draw.sampling);
+    let kept = || weights.iter().enumerate().filter(|(_, weight)| **weight >= least);
+    let mut remaining = f64::from(draw.uniform()) * total(kept().map(|(_, weight)| weight));
+    let picked = kept().find(|(_, weight)| {
+        remaining -= f64::from(**weight);
+        remaining < 0.0
+    });
+    Some(picked.map_or(likeliest, |(token, _)| token) as u32)
+}
+
+/// Two folds that each become vector code.
+fn max_and_nan(logits: &[f32]) -> (f32, bool) {
+    let has_nan = logits.iter().fold(false, |found, logit| found | logit.is_nan());
+    (logits.iter().copied().fold(f32::NEG_INFINITY, f32::max), has_nan)
+}
+
+/// The weight of the last token that top-k and top-p keep.
+fn least_weight(weights: &[f32], sampling: &Sampling) -> f32 {
+    if !sampling.truncates(weights.len()) {
+        return 0.0;
+    }
+    let descending = |left: &f32, right: &f32| right.total_cmp(left);
+    let mut best = weights.to_vec();
+    let count = sampling.candidates(best.len());
+    let last_candidate = *best.select_nth_unstable_by(count - 1, descending).1;
+    if sampling.top_p >= 1.0 {
+        return last_candidate;
+    }
+
+    best.truncate(count);
+    let all = total(best.iter());
+    let mut missing = all * f64::from(sampling.top_p);
+    // Tokens this light cannot together make up what top-p leaves out, so they need no sorting.
+    let too_light = (all - missing) / count as f64;
+    best.retain(|&weight| f64::from(weight) >= too_light);
+    best.sort_unstable_by(descending);
+    let last = best.iter().find(|&&weight| {
+        missing -= f64::from(weight);
+        missing <= 0.0
+    });
+    last.or(best.last()).copied().unwrap_or(1.0)
+}
+
+fn total<'a>(weights: impl Iterator<Item = &'a f32>) -> f64 {
+    weights.copied().map(f64::from).sum()
+}

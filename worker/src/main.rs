@@ -1,0 +1,121 @@
+//! The `plimsoll-worker` binary.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    sync::{Arc, mpsc},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use plimsoll_plan::{
+    device::DeviceChoice,
+    options::{EngineOptions, ModelOptions},
+    source,
+    text::TextFiles,
+};
+use plimsoll_worker::{
+    device::{self, Device},
+    engine::{Engine, runner::Runner},
+    service::{Identity, Service},
+};
+use rustix::process::{self, Pid, Signal};
+use tokio::{net::TcpListener, sync::watch};
+
+/// Sequences that may wait for the next gap between steps. More are declined.
+const INBOX_SIZE: usize = 1024;
+
+/// Runs one model on one device for Plimsoll schedulers. `plimsoll serve` starts these for you.
+///
+/// Once it is ready, it prints the address that it listens on.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+struct Args {
+    /// The address for schedulers to call. Port 0 takes a free one
+    #[arg(long, env = "PLIMSOLL_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:50061")]
+    listen: String,
+
+    /// auto, cpu, cuda:N, or a simulated card such as sim:4GiB or sim:4GiB@7.5
+    #[arg(long, env = "PLIMSOLL_DEVICE", default_value = "auto")]
+    device: DeviceChoice,
+
+    /// Die with the parent process, which has this id
+    #[arg(long, hide = true)]
+    parent: Option<i32>,
+
+    #[command(flatten)]
+    model: Option<ModelOptions>,
+
+    #[command(flatten)]
+    engine: EngineOptions,
+
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print the devices that `plimsoll serve --device auto` would use
+    Devices,
+}
+
+fn main() -> ExitCode {
+    plimsoll_telemetry::start_logs();
+    plimsoll_telemetry::exit_code(run(Args::parse()))
+}
+
+fn run(args: Args) -> Result<()> {
+    if let Some(Command::Devices) = args.command {
+        return Ok(device::detect().iter().try_for_each(|device| writeln!(io::stdout(), "{device}"))?);
+    }
+    if let Some(parent) = args.parent {
+        die_with(parent)?;
+    }
+    let model = args.model.context("--model is required")?;
+    let device = Device::open(args.device, args.engine.memory_limit)?;
+    let _span = tracing::info_span!("worker", device = %device.name).entered();
+    tch::set_num_threads(args.engine.threads.map_or_else(default_threads, i32::from));
+
+    // The network needs little, and the cores belong to the step loop.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let listener = runtime.block_on(TcpListener::bind(&args.listen));
+    let listener = listener.with_context(|| format!("cannot listen on {} (--listen)", args.listen))?;
+    let folder = runtime.block_on(source::locate(&model))?;
+    let text = TextFiles::read(&folder)?;
+    let runner = Runner::load(device, &folder, &args.engine)?;
+    announce(model.name(), &runner);
+
+    let (inbox, jobs) = mpsc::sync_channel(INBOX_SIZE);
+    let (publisher, reports) = watch::channel(None);
+    let service = Service { identity: Arc::new(Identity::new(model.name(), text, &runner)), inbox, reports };
+    writeln!(io::stdout(), "{}", listener.local_addr()?)?;
+    let server = runtime.spawn(service.serve(listener));
+    Engine::new(runner).run(&jobs, |report| drop(publisher.send_replace(Some(report))))?;
+    Ok(runtime.block_on(server)??)
+}
+
+/// Has the kernel kill this process when its parent ends, however that happens.
+fn die_with(parent: i32) -> Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    ensure!(process::getppid() == Pid::from_raw(parent), "the scheduler has already ended");
+    Ok(())
+}
+
+/// libtorch counts physical cores, but does not know of a container's CPU quota.
+fn default_threads() -> i32 {
+    let allowed = std::thread::available_parallelism().map_or(1, |count| count.get() as i32);
+    tch::get_num_threads().min(allowed)
+}
+
+fn announce(name: &str, runner: &Runner) {
+    let Runner { plan, config, dtype, .. } = runner;
+    tracing::info!("loaded {name} in {dtype} on backend {}", runner.backend_name());
+    tracing::info!("memory plan: {} of {} ({plan})", plan.peak(), plan.limit);
+    if plan.max_context < config.max_positions {
+        tracing::warn!(
+            "the KV cache limits the context to {}; the model allows {}",
+            plan.max_context,
+            config.max_positions
+        );
+    }
+}

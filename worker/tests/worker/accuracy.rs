@@ -1,0 +1,146 @@
+//! Logits against those that `transformers` recorded in `tests/references`.
+
+use std::collections::HashMap;
+
+use plimsoll_plan::{options::ModelOptions, source};
+use plimsoll_worker::backend::self_check::difference;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::rig::{self, Rig};
+
+#[derive(Deserialize)]
+struct Tiny {
+    prompt_ids: Vec<u32>,
+    cases: Vec<TinyCase>,
+}
+
+#[derive(Deserialize)]
+struct TinyCase {
+    model: String,
+    rope_parameters: Value,
+    logits: Vec<f32>,
+}
+
+#[test]
+fn tiny_checkpoints_match_on_every_backend_and_rope_scaling() {
+    let rig = Rig::take();
+    let Tiny { prompt_ids, cases } = rig::reference("tiny.json");
+    for case in cases {
+        let folder = rig::model_with(&case.model, "rope_parameters", case.rope_parameters.clone());
+        for (device, flags, backend, tolerance) in [
+            ("cpu", "--dtype f32", "cpu", 1e-3),
+            ("cpu", "--dtype f32 --backend portable", "portable", 1e-3),
+            ("sim:1GiB", "--dtype f32", "portable", 1e-3),
+            ("sim:1GiB", "--dtype f16", "cuda", 0.05),
+            ("sim:1GiB@7.5", "", "portable", 0.05),
+        ] {
+            let mut runner = rig.load(device, folder.path(), flags);
+            assert!(
+                runner.backend_name().starts_with(backend),
+                "{device} {flags}: {}",
+                runner.backend_name()
+            );
+            let mut error = f32::INFINITY;
+            rig::teach(&mut runner, &[(&prompt_ids, &[0])], |_, _, logits| {
+                error = difference(logits, &case.logits)
+            });
+            assert!(
+                error < tolerance,
+                "{} {} on {device} {flags}: {error}",
+                case.model,
+                case.rope_parameters
+            );
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_that_disagrees_with_its_config_is_refused_by_tensor() {
+    let rig = Rig::take();
+    for (key, value, expected) in [
+        ("tie_word_embeddings", json!(false), "needs tensor lm_head.weight"),
+        ("num_hidden_layers", json!(3), "needs tensor model.layers.2."),
+        (
+            "intermediate_size",
+            json!(97),
+            "gate_proj.weight has shape [96, 64], but config.json implies [97, 64]",
+        ),
+    ] {
+        let error = rig.try_load("cpu", rig::model_with("tiny", key, value).path(), "").err().unwrap();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[derive(Deserialize)]
+struct SmolLm {
+    model: String,
+    revision: String,
+    errors: HashMap<String, Errors>,
+    cases: Vec<SmolLmCase>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Errors {
+    mean: f64,
+    max: f64,
+}
+
+#[derive(Deserialize)]
+struct SmolLmCase {
+    prompt_ids: Vec<u32>,
+    output_ids: Vec<u32>,
+    likeliest_ids: Vec<Vec<usize>>,
+    log_probabilities: Vec<Vec<f64>>,
+}
+
+fn assert_within_twice_transformers_error(device: &str, dtype: &str, backend: &str) {
+    let rig = Rig::take();
+    let SmolLm { model, revision, errors, cases } = rig::reference("smollm2.json");
+    let options = ModelOptions { model, revision: Some(revision), model_name: None };
+    let folder = tokio::runtime::Runtime::new().unwrap().block_on(source::locate(&options)).unwrap();
+    let mut runner = rig.load(device, &folder, &format!("--dtype {dtype} --kv-cache-tokens 8192"));
+    assert!(runner.backend_name().starts_with(backend));
+
+    let sequences: Vec<_> = cases.iter().map(|case| (&case.prompt_ids[..], &case.output_ids[..])).collect();
+    let mut gaps = Vec::new();
+    rig::teach(&mut runner, &sequences, |index, step, logits| {
+        let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        let expected = cases[index].likeliest_ids[step].iter().zip(&cases[index].log_probabilities[step]);
+        gaps.extend(expected.map(|(&id, expected)| (f64::from(logits[id]) - log_total - expected).abs()));
+    });
+    assert_eq!(gaps.len(), cases.iter().flat_map(|case| &case.likeliest_ids).flatten().count());
+
+    let ours = Errors {
+        mean: gaps.iter().sum::<f64>() / gaps.len() as f64,
+        max: gaps.into_iter().fold(0.0, f64::max),
+    };
+    let theirs = &errors[dtype];
+    println!("{device} {dtype}: {ours:.4?}; transformers: {theirs:.4?}");
+    assert!(ours.mean <= 2.0 * theirs.mean && ours.max <= 2.0 * theirs.max);
+}
+
+#[test]
+fn smollm2_in_bf16_on_the_cpu() {
+    assert_within_twice_transformers_error("cpu", "bf16", "cpu");
+}
+
+#[test]
+fn smollm2_in_f16_on_the_cpu() {
+    assert_within_twice_transformers_error("cpu", "f16", "cpu");
+}
+
+#[test]
+fn smollm2_in_bf16_on_a_simulated_ampere_card() {
+    assert_within_twice_transformers_error("sim:2GiB@8.6", "bf16", "cuda");
+}
+
+#[test]
+fn smollm2_in_f16_on_a_simulated_ampere_card() {
+    assert_within_twice_transformers_error("sim:2GiB@8.6", "f16", "cuda");
+}
+
+#[test]
+fn smollm2_in_f16_on_a_simulated_turing_card() {
+    assert_within_twice_transformers_error("sim:2GiB@7.5", "f16", "portable");
+}

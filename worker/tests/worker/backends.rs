@@ -1,0 +1,144 @@
+//! The fast backends against the portable one.
+
+use plimsoll_plan::{
+    config::Heads,
+    cost::BackendKind,
+    device::{Capability, Dtype},
+};
+use plimsoll_worker::{
+    Error, Result,
+    backend::{
+        Backend, Layout, Matrix,
+        cpu::{Cpu, Isa},
+        cuda::Cuda,
+        portable::Portable,
+        self_check::{self, difference, tolerance},
+    },
+    batch::Batch,
+};
+use proptest::{collection::vec, prelude::*, sample::select};
+use tch::{Device, Tensor};
+
+use crate::rig::{Rig, seeded};
+
+fn dtypes() -> impl Strategy<Value = Dtype> {
+    select(&[Dtype::F32, Dtype::F16, Dtype::Bf16][..])
+}
+
+fn heads(dim: impl Strategy<Value = usize>) -> impl Strategy<Value = Heads> {
+    (1..4_usize, prop_oneof![1..5_usize, Just(28)], dim).prop_map(|(kv, group, dim)| Heads {
+        query: kv * group,
+        kv,
+        dim,
+    })
+}
+
+/// Steps that mix decodes with short and long chunks.
+fn steps() -> impl Strategy<Value = Vec<Vec<usize>>> {
+    vec(vec(prop_oneof![3 => Just(1), 2 => 2..40_usize, 1 => 120..300_usize], 1..4), 1..5)
+}
+
+fn attention(backend: &dyn Backend, heads: Heads, steps: &[Vec<usize>]) -> Vec<f32> {
+    self_check::attention(backend, heads, &steps.iter().map(Vec::as_slice).collect::<Vec<_>>()).unwrap()
+}
+
+proptest! {
+    #![proptest_config(seeded(48))]
+
+    #[test]
+    fn cpu_products_match_for_ragged_shapes(dtype in dtypes(), tokens in 1..40_usize, rows in 1..70_usize, columns in 1..90_usize) {
+        let _rig = Rig::take();
+        let portable = Portable::new(Device::Cpu, dtype);
+        let expected = self_check::products(&portable, [tokens, rows, columns]).unwrap();
+        for isa in Isa::available() {
+            let error = difference(&self_check::products(&Cpu::new(isa, dtype), [tokens, rows, columns]).unwrap(), &expected);
+            prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
+        }
+    }
+
+    #[test]
+    fn cpu_attention_matches_for_ragged_shapes(dtype in dtypes(), heads in heads(1..70_usize), steps in steps()) {
+        let _rig = Rig::take();
+        let portable = Portable::new(Device::Cpu, dtype);
+        let expected = attention(&portable, heads, &steps);
+        for isa in Isa::available() {
+            let error = difference(&attention(&Cpu::new(isa, dtype), heads, &steps), &expected);
+            prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
+        }
+    }
+
+    #[test]
+    fn cuda_attention_matches_on_the_simulator(
+        dtype in select(&[Dtype::F16, Dtype::Bf16][..]),
+        heads in heads((1..9_usize).prop_map(|n| 8 * n)),
+        steps in steps(),
+    ) {
+        let rig = Rig::take();
+        let portable = Portable::new(rig.device("sim:1GiB").torch(), dtype);
+        let cuda = Cuda::new(Capability::AMPERE, dtype, heads).unwrap();
+        let error = difference(&attention(&cuda, heads, &steps), &attention(&portable, heads, &steps));
+        prop_assert!(error <= tolerance(portable.layout().weights), "{error}");
+    }
+}
+
+#[test]
+fn portable_attention_joins_several_blocks_of_keys() {
+    let _rig = Rig::take();
+    let (heads, steps) = (Heads { query: 4, kv: 2, dim: 16 }, [vec![1000], vec![1100, 3], vec![1, 1]]);
+    let expected = attention(&Cpu::new(Isa::best(), Dtype::F32), heads, &steps);
+    assert!(difference(&attention(&Portable::new(Device::Cpu, Dtype::F32), heads, &steps), &expected) < 1e-4);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Fault {
+    None,
+    LeavesDecodesUnwritten,
+    ForgetsEarlierPages,
+    Throws,
+}
+
+struct Faulty(Cpu, Fault);
+
+impl Backend for Faulty {
+    fn kind(&self) -> BackendKind {
+        self.0.kind()
+    }
+
+    fn name(&self) -> String {
+        "faulty".to_owned()
+    }
+
+    fn layout(&self) -> Layout {
+        self.0.layout()
+    }
+
+    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
+        self.0.matrix(weight)
+    }
+
+    fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
+        let decoding = batch.tokens() == batch.spans.len();
+        match self.1 {
+            Fault::LeavesDecodesUnwritten if decoding => {
+                return self.0.attend(heads, qkv, cache, batch, &out.copy());
+            }
+            Fault::ForgetsEarlierPages if batch.spans[0].start >= 256 => {
+                _ = cache.get(batch.spans[0].pages[0].0.into()).zero_()
+            }
+            Fault::Throws => return Err(Error::Torch("no kernel image".to_owned())),
+            _ => {}
+        }
+        self.0.attend(heads, qkv, cache, batch, out)
+    }
+}
+
+#[test]
+fn a_backend_that_fails_its_self_check_is_replaced() {
+    let _rig = Rig::take();
+    for fault in [Fault::None, Fault::LeavesDecodesUnwritten, Fault::ForgetsEarlierPages, Fault::Throws] {
+        let fast = Box::new(Faulty(Cpu::new(Isa::best(), Dtype::Bf16), fault));
+        let portable = Portable::new(Device::Cpu, Dtype::Bf16);
+        let chosen = self_check::verified(fast, portable, Heads { query: 9, kv: 3, dim: 64 }).unwrap();
+        assert_eq!(chosen.name(), if fault == Fault::None { "faulty" } else { "portable" }, "{fault:?}");
+    }
+}

@@ -1,0 +1,10 @@
+//! The worker's library, on the CPU and on the simulated GPU.
+#![cfg(test)]
+
+mod accuracy;
+mod backends;
+mod batcher;
+mod card_step;
+mod rig;
+mod sampling;
+mod simulator;

@@ -1,0 +1,77 @@
+//! The simulated card is as unforgiving as a real one.
+
+use plimsoll_plan::{
+    config::Heads,
+    device::{Capability, Dtype},
+};
+use plimsoll_worker::{
+    Error,
+    backend::{cuda::Cuda, self_check},
+    device::shim,
+};
+use tch::{Kind, TchError, Tensor};
+
+use crate::rig::Rig;
+
+const MIB: i64 = 1 << 20;
+
+fn message<T>(result: Result<T, TchError>) -> String {
+    Error::from(result.err().unwrap()).to_string()
+}
+
+#[test]
+fn memory_runs_out_at_the_cap_and_comes_back() {
+    let rig = Rig::take();
+    let bytes = (Kind::Uint8, rig.device("sim:500MiB").torch());
+    shim::empty_cache().unwrap();
+    let idle = shim::card_memory().unwrap();
+    let held = Tensor::empty([120 * MIB], bytes);
+    assert!(matches!(Error::from(Tensor::f_empty([120 * MIB], bytes).unwrap_err()), Error::OutOfMemory(_)));
+    assert!(matches!(Error::from(held.f_flip(0).unwrap_err()), Error::OutOfMemory(_)));
+
+    drop(held);
+    let cached = shim::card_memory().unwrap();
+    assert_eq!(cached.allocated, idle.allocated);
+    assert!(cached.reserved >= 120 * MIB as u64);
+    shim::empty_cache().unwrap();
+    assert_eq!(shim::card_memory().unwrap().free, idle.free);
+}
+
+#[test]
+fn new_memory_is_not_a_number() {
+    let rig = Rig::take();
+    let floats = (Kind::Float, rig.device("sim:1GiB").torch());
+    for length in [10, 9 * MIB] {
+        assert!(Tensor::empty([length], floats).double_value(&[length - 1]).is_nan());
+    }
+}
+
+#[test]
+fn host_tensors_and_unchecked_operations_are_refused() {
+    let rig = Rig::take();
+    let on_host = Tensor::from_slice(&[1.0_f32, 2.0]);
+    let on_card = on_host.to_device(rig.device("sim:1GiB").torch());
+    assert!(message(on_card.f_mul(&on_host)).contains("same device"));
+    assert!(
+        message(on_card.f_histogram(&on_card, None::<Tensor>, false)).contains("does not know histogram")
+    );
+    assert_eq!(on_card.f_mul(&on_card).unwrap().double_value(&[1]), 4.0);
+}
+
+#[test]
+fn a_bad_index_poisons_the_card() {
+    let rig = Rig::take();
+    let indices = Tensor::from_slice(&[0_i64, 2]).to_device(rig.device("sim:1GiB").torch());
+    assert!(message(indices.f_index_select(0, &indices)).contains("device-side assert"));
+    assert!(message(indices.f_mul(&indices)).contains("device-side assert"));
+}
+
+#[test]
+fn turing_has_no_bf16_and_no_flash_attention() {
+    let rig = Rig::take();
+    let card = rig.device("sim:1GiB@7.5").torch();
+    assert!(message(Tensor::f_empty([1], (Kind::BFloat16, card))).contains("8.0"));
+    let heads = Heads { query: 2, kv: 1, dim: 8 };
+    let mistaken = Cuda::new(Capability::AMPERE, Dtype::F16, heads).unwrap();
+    assert!(self_check::attention(&mistaken, heads, &[&[1]]).unwrap_err().to_string().contains("Ampere"));
+}
