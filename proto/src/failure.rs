@@ -51,6 +51,15 @@ impl Failure {
         Self::InvalidField { field: field.into(), problem: problem.into() }
     }
 
+    /// Marks a prompt's length as only a lower bound.
+    #[must_use]
+    pub fn uncounted(mut self) -> Self {
+        if let Self::ContextLengthExceeded { counted, .. } = &mut self {
+            *counted = false;
+        }
+        self
+    }
+
     /// The `ErrorInfo` reason: a name that programs and metrics can rely on.
     pub fn reason(&self) -> &'static str {
         self.classify().1

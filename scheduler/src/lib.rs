@@ -1,1 +1,19 @@
+//! The Plimsoll scheduler, and the command line around it. It never links libtorch.
 
+pub mod cli;
+
+mod admission;
+mod api;
+mod fleet;
+mod gate;
+mod measures;
+mod request;
+mod scheduler;
+mod server;
+mod stream;
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Config::default() }
+}

@@ -55,8 +55,11 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Print the devices that `plimsoll serve --device auto` would use
-    Devices,
+    /// Check that these devices exist, and print them with `auto` spelled out
+    Devices {
+        #[arg(default_value = "auto")]
+        devices: Vec<DeviceChoice>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -65,8 +68,10 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
-    if let Some(Command::Devices) = args.command {
-        return Ok(device::detect().iter().try_for_each(|device| writeln!(io::stdout(), "{device}"))?);
+    if let Some(Command::Devices { devices }) = args.command {
+        return Ok(device::resolve(&devices)?
+            .iter()
+            .try_for_each(|device| writeln!(io::stdout(), "{device}"))?);
     }
     if let Some(parent) = args.parent {
         die_with(parent)?;

@@ -32,11 +32,25 @@ pub struct Device {
     pub overhead: Bytes,
 }
 
+/// Spells out `auto`, and checks that each card that is asked for is there.
+pub fn resolve(asked: &[DeviceChoice]) -> Result<Vec<DeviceChoice>> {
+    let mut devices = Vec::new();
+    for &choice in asked {
+        if let DeviceChoice::Cuda(index) = choice {
+            let count = Driver::open().and_then(|driver| driver.count());
+            let count = count.with_context(|| format!("cannot use {choice}"))?;
+            ensure!(index < count, "cannot use {choice}: the driver shows {count} card(s)");
+        }
+        devices.extend(if choice == DeviceChoice::Auto { detect() } else { vec![choice] });
+    }
+    Ok(devices)
+}
+
 /// The devices that `auto` stands for: every visible card, or else the CPU.
-pub fn detect() -> Vec<DeviceChoice> {
+fn detect() -> Vec<DeviceChoice> {
     match Driver::open().and_then(|driver| driver.count()) {
         Ok(count @ 1..) => {
-            tracing::info!("device auto: using {count} CUDA card(s)");
+            tracing::info!("device auto: using CUDA, which shows {count} card(s)");
             (0..count).map(DeviceChoice::Cuda).collect()
         }
         Ok(0) => fall_back_to_cpu("no card is visible"),

@@ -1,0 +1,158 @@
+//! What the client commands share: the connection, the sampling flags and reading a stream.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, bail};
+use clap::Args;
+use plimsoll_proto::v1::{
+    Finish, GenerateRequest, Message, generate_response::Event, inference_client::InferenceClient,
+};
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
+
+use crate::{fleet, server::DEFAULT_GRPC_ADDR};
+
+pub type Client = InferenceClient<Channel>;
+
+#[derive(Args)]
+pub struct Connection {
+    /// The server's gRPC address
+    #[arg(long, visible_alias = "addr", env = "PLIMSOLL_GRPC_ADDR", value_name = "ADDR")]
+    #[arg(default_value = DEFAULT_GRPC_ADDR, value_parser = fleet::endpoint)]
+    grpc_addr: Endpoint,
+}
+
+impl Connection {
+    pub async fn open(&self) -> Result<Client> {
+        let channel = self.grpc_addr.connect().await.map_err(|error| {
+            let (address, error) = (address(&self.grpc_addr), anyhow!(error));
+            anyhow!(
+                "no server at {address} ({}); start one with `plimsoll serve`, or set --grpc-addr",
+                error.root_cause()
+            )
+        })?;
+        Ok(Client::new(channel))
+    }
+}
+
+pub fn address(endpoint: &Endpoint) -> String {
+    endpoint.uri().authority().map(ToString::to_string).unwrap_or_default()
+}
+
+pub fn explain(status: Status) -> anyhow::Error {
+    anyhow!("{} ({:?})", status.message(), status.code())
+}
+
+#[derive(Args)]
+pub struct RequestOptions {
+    /// A system message to put first
+    #[arg(long, env = "PLIMSOLL_SYSTEM", value_name = "TEXT")]
+    system: Option<String>,
+
+    /// The most tokens to generate
+    #[arg(long, short = 'n', env = "PLIMSOLL_MAX_TOKENS", value_name = "N")]
+    max_tokens: Option<i32>,
+
+    /// 0 always takes the likeliest token [default: the model's]
+    #[arg(long, short = 't', env = "PLIMSOLL_TEMPERATURE", value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+
+    /// Sample among this many likeliest tokens
+    #[arg(long, env = "PLIMSOLL_TOP_K", value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<i32>,
+
+    /// Sample among the likeliest tokens that together have this probability
+    #[arg(long, env = "PLIMSOLL_TOP_P", value_name = "P")]
+    top_p: Option<f32>,
+
+    /// Repeat an earlier answer
+    #[arg(long, env = "PLIMSOLL_SEED", value_name = "N")]
+    seed: Option<u64>,
+
+    /// End before this text; may be given several times
+    #[arg(long, env = "PLIMSOLL_STOP", value_name = "TEXT")]
+    stop: Vec<String>,
+}
+
+impl RequestOptions {
+    /// A request with these settings, and the system message if there is one.
+    pub fn request(&self) -> GenerateRequest {
+        let Self { max_tokens, temperature, top_k, top_p, seed, .. } = *self;
+        let messages = self.system.iter().map(|text| message("system", text)).collect();
+        GenerateRequest {
+            messages,
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            stop: self.stop.clone(),
+            ..Default::default()
+        }
+    }
+}
+
+pub fn message(role: &str, content: &str) -> Message {
+    Message { role: role.to_owned(), content: content.to_owned() }
+}
+
+/// Runs a generation, handing over each piece of text as it comes.
+pub async fn generate(
+    client: &mut Client,
+    request: GenerateRequest,
+    mut take: impl FnMut(&str) -> io::Result<()>,
+) -> Result<Finish> {
+    let mut events = client.generate(request).await.map_err(explain)?.into_inner();
+    while let Some(response) = events.message().await.map_err(explain)? {
+        match response.event {
+            Some(Event::Delta(delta)) => take(&delta.text)?,
+            Some(Event::Finish(finish)) => return Ok(finish),
+            Some(Event::Start(_)) | None => {}
+        }
+    }
+    bail!("the server ended the stream early")
+}
+
+/// Prints a model's text at once. A terminal gets no control characters that it would obey.
+pub fn print(text: &str) -> io::Result<()> {
+    let mut output = io::stdout().lock();
+    if output.is_terminal() {
+        output.write_all(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "").as_bytes())?;
+    } else {
+        output.write_all(text.as_bytes())?;
+    }
+    output.flush()
+}
+
+/// The time to the first token, and to the last.
+pub fn times(finish: &Finish) -> (Duration, Duration) {
+    let timings = finish.timings.unwrap_or_default();
+    [timings.first_token, timings.total]
+        .map(|time| time.unwrap_or_default().try_into().unwrap_or_default())
+        .into()
+}
+
+/// One line about a finished generation, for a person at a terminal.
+pub fn summarise(finish: &Finish) {
+    if !io::stderr().is_terminal() {
+        return;
+    }
+    let (usage, (first, total)) = (finish.usage.unwrap_or_default(), times(finish));
+    let (prompt, output) = (usage.prompt_tokens, usage.completion_tokens);
+    let mut line = format!("{prompt} tokens in, {output} out; first after {:.2} s", first.as_secs_f64());
+    if output > 1 {
+        line += &format!(
+            ", then {:.1} a second",
+            f64::from(output - 1) / total.saturating_sub(first).as_secs_f64()
+        );
+    }
+    if finish.reason() == plimsoll_proto::v1::FinishReason::Length {
+        line += "; cut off at the length limit";
+    }
+    eprintln!("[{line}]");
+}

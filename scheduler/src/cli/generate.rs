@@ -1,0 +1,57 @@
+//! `plimsoll generate`
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, builder::BoolishValueParser};
+
+use super::client::{self, Connection, RequestOptions};
+
+#[derive(Args)]
+pub struct Generate {
+    /// The prompt [default: standard input]
+    prompt: Vec<String>,
+
+    /// Continue the prompt as it is, instead of sending it as a chat message
+    #[arg(long, env = "PLIMSOLL_RAW", value_parser = BoolishValueParser::new())]
+    raw: bool,
+
+    #[command(flatten)]
+    options: RequestOptions,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Generate {
+    pub async fn run(self) -> Result<()> {
+        let prompt = match self.prompt.join(" ") {
+            words if words.is_empty() && io::stdin().is_terminal() => {
+                bail!("give a prompt, as in: plimsoll generate \"Hello\"")
+            }
+            words if words.is_empty() || words == "-" => {
+                io::read_to_string(io::stdin()).context("cannot read the prompt")?
+            }
+            words => words,
+        };
+        let mut request = self.options.request();
+        if !self.raw {
+            request.messages.push(client::message("user", &prompt));
+        } else if request.messages.is_empty() {
+            request.prompt = Some(prompt);
+        } else {
+            bail!("--system is a chat message, so it cannot go with --raw");
+        }
+
+        let mut line_is_open = false;
+        let outcome = client::generate(&mut self.connection.open().await?, request, |text| {
+            line_is_open = text.chars().last().map_or(line_is_open, |last| last != '\n');
+            client::print(text)
+        })
+        .await;
+        if line_is_open {
+            client::print("\n")?;
+        }
+        outcome.map(|finish| client::summarise(&finish))
+    }
+}

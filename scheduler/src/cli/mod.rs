@@ -1,0 +1,129 @@
+//! The `plimsoll` command line.
+
+mod bench;
+mod chat;
+mod client;
+mod generate;
+mod status;
+
+use std::io;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use futures::future::join_all;
+use plimsoll_plan::{
+    device::DeviceChoice,
+    options::{EngineOptions, ModelOptions},
+};
+use tonic::transport::Endpoint;
+
+use crate::{
+    fleet::{self, Supervisor},
+    server::{self, ServerOptions},
+};
+
+/// A text-generation server that does not run out of GPU memory
+#[derive(Parser)]
+#[command(name = "plimsoll", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model: a scheduler, and one worker for each device
+    Serve {
+        /// auto, cpu, cards such as cuda:0,cuda:1, or simulated cards such as sim:4GiB,sim:4GiB@7.5
+        #[arg(long, env = "PLIMSOLL_DEVICE", value_delimiter = ',', default_value = "auto")]
+        device: Vec<DeviceChoice>,
+        #[command(flatten)]
+        model: ModelOptions,
+        #[command(flatten)]
+        engine: EngineOptions,
+        #[command(flatten)]
+        server: ServerOptions,
+    },
+    /// Run a scheduler alone, for workers that were started separately
+    Scheduler {
+        /// The workers' addresses
+        #[arg(long, env = "PLIMSOLL_WORKERS", value_name = "HOST:PORT,...", value_delimiter = ',')]
+        #[arg(required = true, value_parser = fleet::endpoint)]
+        workers: Vec<Endpoint>,
+        #[command(flatten)]
+        server: ServerOptions,
+    },
+    /// Stream the answer to one prompt
+    Generate(generate::Generate),
+    /// Talk with the model
+    Chat(chat::Chat),
+    /// Show the queue and each worker's memory
+    Status(status::Status),
+    /// Measure tokens a second for different numbers of streams
+    Bench(bench::Bench),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<()> {
+        let runtime = tokio::runtime::Runtime::new()?;
+        let outcome = runtime.block_on(self.command.run());
+        // A tokenizer thread may still be busy, and nobody waits for its result.
+        runtime.shutdown_background();
+        match outcome {
+            // The reader of our output, such as `head`, has had enough.
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+impl Command {
+    async fn run(self) -> Result<()> {
+        match self {
+            Self::Serve { device, model, engine, server } => {
+                let supervisor = Supervisor::new(&device, model, engine).await?;
+                server::run(server, async |fleet, shutdown| supervisor.run(fleet, shutdown).await).await
+            }
+            Self::Scheduler { mut workers, server } => {
+                // The same worker twice would be booked twice.
+                let mut seen = std::collections::HashSet::new();
+                workers.retain(|worker| seen.insert(client::address(worker)));
+                server::run(server, async |fleet, shutdown| {
+                    let follow = |worker| {
+                        fleet::follow_forever(fleet.add_slot(client::address(&worker), String::new()), worker)
+                    };
+                    shutdown.run_until_cancelled(join_all(workers.into_iter().map(follow))).await;
+                    Ok(())
+                })
+                .await
+            }
+            Self::Generate(command) => command.run().await,
+            Self::Chat(command) => command.run().await,
+            Self::Status(command) => command.run().await,
+            Self::Bench(command) => command.run().await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_flag_has_a_variable_named_after_it() {
+        Cli::command().debug_assert();
+        for argument in Cli::command().get_subcommands().flat_map(clap::Command::get_arguments) {
+            let expected =
+                argument.get_long().map(|flag| format!("PLIMSOLL_{}", flag.to_uppercase().replace('-', "_")));
+            assert_eq!(argument.get_env().and_then(|name| name.to_str()), expected.as_deref());
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! `plimsoll status`
+
+use anyhow::Result;
+use clap::{Args, builder::BoolishValueParser};
+use plimsoll_plan::units::Bytes;
+use plimsoll_proto::v1::{GetStatusRequest, GetStatusResponse, WorkerStatus};
+
+use super::client::{self, Connection};
+
+#[derive(Args)]
+pub struct Status {
+    /// Print the JSON of GET /status
+    #[arg(long, env = "PLIMSOLL_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Status {
+    pub async fn run(self) -> Result<()> {
+        let status = self.connection.open().await?.get_status(GetStatusRequest {}).await;
+        let status = status.map_err(client::explain)?.into_inner();
+        let text = if self.json { serde_json::to_string_pretty(&status)? } else { describe(&status) };
+        Ok(client::print(&(text + "\n"))?)
+    }
+}
+
+fn describe(status: &GetStatusResponse) -> String {
+    let GetStatusResponse { model, requests_running: running, requests_waiting: waiting, .. } = status;
+    let head = if status.ready {
+        format!("{model}: {running} running, {waiting} waiting")
+    } else {
+        "No worker is ready".to_owned()
+    };
+    [head].into_iter().chain(status.workers.iter().map(describe_worker)).collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_worker(worker: &WorkerStatus) -> String {
+    let WorkerStatus { name, device, backend, dtype, pid, problem, .. } = worker;
+    if !worker.ready {
+        return format!("worker {name}: not ready: {problem}");
+    }
+    let memory = worker.memory.unwrap_or_default();
+    let [used, limit, peak, planned] =
+        [memory.used_bytes, memory.limit_bytes, memory.peak_bytes, memory.planned_peak_bytes].map(Bytes);
+    let (cached, cache) = (worker.kv_cache_used_tokens, worker.kv_cache_tokens);
+    let WorkerStatus {
+        max_context_tokens: context, requests_running, requests_accepted, preemptions, ..
+    } = worker;
+    [
+        format!("worker {name}: {device}, {dtype}, backend {backend}, pid {pid}"),
+        format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}", bar(used.0, limit.0)),
+        format!("  KV cache  {}  {cached} of {cache} tokens; context {context}", bar(cached, cache)),
+        format!(
+            "  requests  {requests_running} running, {requests_accepted} accepted, {preemptions} preemptions"
+        ),
+    ]
+    .join("\n")
+}
+
+fn bar(part: u64, whole: u64) -> String {
+    const WIDTH: usize = 20;
+    let filled = ((part as f64 / whole.max(1) as f64 * WIDTH as f64).ceil() as usize).min(WIDTH);
+    "█".repeat(filled) + &"░".repeat(WIDTH - filled)
+}

@@ -1,0 +1,155 @@
+//! Runs one worker process for each device of this machine.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::future::join_all;
+use plimsoll_plan::{
+    device::DeviceChoice,
+    options::{EngineOptions, ModelOptions},
+    source,
+};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+    time,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Fleet, Slot, endpoint,
+    watch::{Parting, follow},
+};
+
+const WORKER: &str = "plimsoll-worker";
+/// How long a worker that has gone quiet may take to exit by itself, and the pause before its restart.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Supervisor {
+    program: PathBuf,
+    devices: Vec<DeviceChoice>,
+    model: ModelOptions,
+    engine: EngineOptions,
+}
+
+impl Supervisor {
+    /// Finds the worker program and asks it for the devices, so that a wrong one fails before any download.
+    pub async fn new(asked: &[DeviceChoice], model: ModelOptions, mut engine: EngineOptions) -> Result<Self> {
+        let beside_us =
+            env::current_exe().map(|path| path.with_file_name(WORKER)).ok().filter(|path| path.exists());
+        let program = beside_us.unwrap_or_else(|| WORKER.into());
+        let mut query = command(&program);
+        let answer =
+            query.arg("devices").args(asked.iter().map(ToString::to_string)).stderr(Stdio::inherit());
+        let missing = || {
+            format!("cannot run {WORKER}, which must be beside plimsoll or on PATH; `make build` builds both")
+        };
+        let answer = answer.spawn().with_context(missing)?.wait_with_output().await?;
+        ensure!(answer.status.success(), "{WORKER} cannot use the devices ({})", answer.status);
+        let devices =
+            String::from_utf8(answer.stdout)?.lines().map(str::parse).collect::<Result<Vec<_>, _>>();
+        let devices = devices.map_err(|problem| anyhow!("{WORKER} is of another version: {problem}"))?;
+
+        for (index, device) in devices.iter().enumerate() {
+            let shared = matches!(device, DeviceChoice::Cuda(_)) && devices[..index].contains(device);
+            ensure!(
+                !shared || engine.memory_limit.is_some(),
+                "--device names {device} twice; set --memory-limit to share it"
+            );
+        }
+        if devices.len() > 1 && engine.threads.is_none() {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            engine.threads = Some((cores / devices.len()).clamp(1, 1024) as u16);
+        }
+        Ok(Self { program, devices, model, engine })
+    }
+
+    /// Runs until `shutdown`, or until a worker cannot start. All workers are gone when it returns.
+    ///
+    /// Poll this on the main thread only: Linux kills a worker when the thread that started it ends.
+    pub async fn run(&self, fleet: &Arc<Fleet>, shutdown: &CancellationToken) -> Result<()> {
+        let add = |(index, device): (usize, &DeviceChoice)| {
+            (*device, fleet.add_slot(index.to_string(), device.to_string()))
+        };
+        let slots: Vec<_> = self.devices.iter().enumerate().map(add).collect();
+        // One download serves every worker, and every restart.
+        let Some(folder) = shutdown.run_until_cancelled(source::locate(&self.model)).await.transpose()?
+        else {
+            return Ok(());
+        };
+        let workers = slots.iter().map(async |(device, slot)| {
+            let _stop_the_others = shutdown.drop_guard_ref();
+            self.keep_running(*device, &folder, slot, shutdown).await
+        });
+        join_all(workers).await.into_iter().collect()
+    }
+
+    async fn keep_running(
+        &self,
+        device: DeviceChoice,
+        folder: &Path,
+        slot: &Slot,
+        shutdown: &CancellationToken,
+    ) -> Result<()> {
+        loop {
+            let mut child = self.spawn(device, folder)?;
+            let outcome = shutdown.run_until_cancelled(attend(&mut child, slot)).await;
+            let _ = child.kill().await;
+            let Some(problem) = outcome else { return Ok(()) };
+            let problem = problem.with_context(|| format!("the worker for {device} could not start"))?;
+            slot.set_problem(format!("restarting, because {problem}"));
+            time::sleep(GRACE).await;
+        }
+    }
+
+    fn spawn(&self, device: DeviceChoice, folder: &Path) -> Result<Child> {
+        let mut worker = command(&self.program);
+        worker.args([
+            "--listen=127.0.0.1:0",
+            &format!("--device={device}"),
+            &format!("--parent={}", std::process::id()),
+        ]);
+        worker
+            .arg(format!("--model-name={}", self.model.name()))
+            .arg("--model")
+            .arg(std::path::absolute(folder)?);
+        worker
+            .args(self.engine.to_args())
+            .spawn()
+            .with_context(|| format!("cannot run {}", self.program.display()))
+    }
+}
+
+fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    // The settings have been read here, and are passed on as flags.
+    for (name, _) in env::vars_os()
+        .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PLIMSOLL_") && name != "PLIMSOLL_LOG")
+    {
+        command.env_remove(name);
+    }
+    // In its own process group, a worker is not sent the terminal's Ctrl-C ahead of us.
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
+    command
+}
+
+/// Follows a worker while it serves, and returns why it stopped. Fails if it never could serve.
+async fn attend(child: &mut Child, slot: &Slot) -> Result<String> {
+    let mut output = BufReader::new(child.stdout.take().context("its output is not piped")?).lines();
+    let Some(address) = output.next_line().await? else { bail!("it ended with {}", child.wait().await?) };
+    let Err(parting) = follow(slot, &endpoint(&address).map_err(anyhow::Error::msg)?).await;
+    let problem = match parting {
+        Parting::Unusable(error) => return Err(error),
+        Parting::Lost(problem) => problem,
+    };
+    match time::timeout(GRACE, child.wait()).await {
+        Ok(status) => Ok(format!("it ended with {}", status?)),
+        Err(_) => Ok(problem),
+    }
+}

@@ -1,0 +1,90 @@
+//! Every Prometheus metric of the scheduler. No label holds anything that a client chose.
+
+use std::time::Duration;
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use plimsoll_plan::units::Tokens;
+use plimsoll_proto::{Failure, v1::GetStatusResponse};
+
+use crate::stream::{Finish, FinishReason};
+
+const REQUESTS: &str = "plimsoll_requests_total";
+const PROMPT_TOKENS: &str = "plimsoll_prompt_tokens_total";
+const GENERATED_TOKENS: &str = "plimsoll_generated_tokens_total";
+const PREEMPTIONS: &str = "plimsoll_preemptions_total";
+const QUEUE_WAIT: &str = "plimsoll_queue_wait_seconds";
+const FIRST_TOKEN: &str = "plimsoll_time_to_first_token_seconds";
+const WAITING: &str = "plimsoll_requests_waiting";
+const RUNNING: &str = "plimsoll_requests_running";
+const WORKER_READY: &str = "plimsoll_worker_ready";
+const KV_USAGE: &str = "plimsoll_kv_cache_usage_ratio";
+const MEMORY: &str = "plimsoll_device_memory_bytes";
+
+pub fn describe() {
+    describe_counter!(REQUESTS, "Generate requests that have ended, by outcome.");
+    describe_counter!(PROMPT_TOKENS, "Prompt tokens of the requests that workers took.");
+    describe_counter!(GENERATED_TOKENS, "Tokens generated.");
+    describe_counter!(PREEMPTIONS, "Times that a sequence gave up its KV pages.");
+    describe_histogram!(QUEUE_WAIT, "Time spent waiting for a worker with room.");
+    describe_histogram!(FIRST_TOKEN, "Time from a request's arrival to its first token.");
+    describe_gauge!(WAITING, "Requests in the queue.");
+    describe_gauge!(RUNNING, "Requests placed on workers.");
+    describe_gauge!(WORKER_READY, "1 if the worker takes requests.");
+    describe_gauge!(KV_USAGE, "The share of a worker's KV pages that are handed out.");
+    describe_gauge!(MEMORY, "A worker's device memory, by kind.");
+}
+
+pub fn request_started(prompt: Tokens, queued: Duration) {
+    counter!(PROMPT_TOKENS).increment(prompt.0 as u64);
+    histogram!(QUEUE_WAIT).record(queued);
+}
+
+/// `first` is the time to a request's first token, and `None` for its others.
+pub fn token_generated(first: Option<Duration>) {
+    counter!(GENERATED_TOKENS).increment(1);
+    if let Some(time) = first {
+        histogram!(FIRST_TOKEN).record(time);
+    }
+}
+
+pub fn request_ended(ending: Result<&Finish, &Failure>) {
+    let outcome = match ending.map(|finish| &finish.reason) {
+        Ok(FinishReason::StopToken | FinishReason::StopString(_)) => "stop".to_owned(),
+        Ok(FinishReason::Length) => "length".to_owned(),
+        Err(failure) => failure.reason().to_lowercase(),
+    };
+    counter!(REQUESTS, "outcome" => outcome).increment(1);
+}
+
+pub fn request_cancelled() {
+    counter!(REQUESTS, "outcome" => "cancelled").increment(1);
+}
+
+/// Sets the metrics that are read from state rather than counted. Call it before each scrape.
+pub fn observe(status: &GetStatusResponse) {
+    gauge!(WAITING).set(status.requests_waiting);
+    gauge!(RUNNING).set(status.requests_running);
+    for worker in &status.workers {
+        let name = || worker.name.clone();
+        gauge!(WORKER_READY, "worker" => name()).set(u8::from(worker.ready));
+        gauge!(KV_USAGE, "worker" => name())
+            .set(worker.kv_cache_used_tokens as f64 / worker.kv_cache_tokens.max(1) as f64);
+        let memory = worker.memory.unwrap_or_default();
+        for (kind, bytes) in [
+            ("limit", memory.limit_bytes),
+            ("used", memory.used_bytes),
+            ("peak", memory.peak_bytes),
+            ("planned_peak", memory.planned_peak_bytes),
+            ("free", memory.free_bytes),
+            ("weights", memory.weights_bytes),
+            ("kv_cache", memory.kv_cache_bytes),
+        ] {
+            gauge!(MEMORY, "worker" => name(), "kind" => kind).set(bytes as f64);
+        }
+    }
+}
+
+/// Counts what a worker has done between two of its reports.
+pub fn worker_reported(name: &str, new_preemptions: u64) {
+    counter!(PREEMPTIONS, "worker" => name.to_owned()).increment(new_preemptions);
+}

@@ -1,0 +1,142 @@
+//! The served model's text side, built from a worker's description.
+
+use anyhow::{Context, anyhow};
+use plimsoll_plan::units::Tokens;
+use plimsoll_proto::{Failure, worker::v1 as proto};
+use tokenizers::Tokenizer;
+
+use super::{Input, template::ChatTemplate};
+use crate::stream::Vocabulary;
+
+pub struct Model {
+    /// As the worker gave it.
+    pub source: proto::Model,
+    pub vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+}
+
+impl Model {
+    /// Takes up to a second or two for a large tokenizer.
+    pub fn new(source: proto::Model) -> anyhow::Result<Self> {
+        let unusable = |error| anyhow!("the model's tokenizer.json cannot be used: {error}");
+        let mut tokenizer = Tokenizer::from_bytes(&source.tokenizer_json).map_err(unusable)?;
+        // Settings left over from training would cut or pad prompts.
+        tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+        let vocabulary = Vocabulary::new(&tokenizer, source.vocab_size).map_err(unusable)?;
+        let template = source
+            .chat_template
+            .as_deref()
+            .map(|template| ChatTemplate::new(template, &source.special_tokens));
+        let template = template.transpose().context("the model's chat template cannot be used")?;
+        Ok(Self { source, vocabulary, tokenizer, template })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.source.name
+    }
+
+    /// The ids that `transformers` gives for the same input. This can take long, so `admissible`
+    /// is first asked about the fewest tokens that the text could have.
+    pub fn tokenize(
+        &self,
+        input: &Input,
+        admissible: impl Fn(Tokens) -> Result<(), Failure>,
+    ) -> Result<Vec<u32>, Failure> {
+        let encode = |text: &str, add_special_tokens| {
+            admissible(Tokens(text.len() / self.vocabulary.longest_token()))?;
+            let encoding = self.tokenizer.encode_fast(text, add_special_tokens);
+            let encoding = encoding
+                .map_err(|error| Failure::invalid(input.field(), format!("cannot be tokenized: {error}")))?;
+            Ok::<_, Failure>(encoding.get_ids().to_vec())
+        };
+        match input {
+            Input::TokenIds(ids) => self.known_ids(input.field(), ids),
+            Input::Prompt(text) => encode(text, true),
+            Input::Messages(messages) => {
+                if let Some(index) = messages.iter().position(|message| message.role.is_empty()) {
+                    return Err(Failure::invalid(
+                        format!("messages[{index}].role"),
+                        "is empty; set it to a role such as \"user\"",
+                    ));
+                }
+                // The template writes the special tokens itself; adding more would double the BOS.
+                encode(&self.template.as_ref().ok_or(Failure::NoChatTemplate)?.render(messages)?, false)
+            }
+        }
+    }
+
+    /// Checks that the model can run what `input` was tokenized to.
+    pub fn check_prompt(&self, input: &Input, prompt: &[u32]) -> Result<(), Failure> {
+        if prompt.is_empty() {
+            return Err(Failure::invalid(input.field(), "has no tokens, so there is nothing to continue"));
+        }
+        let Some(&id) = prompt.iter().find(|&&id| id >= self.source.vocab_size) else { return Ok(()) };
+        let token = self.tokenizer.id_to_token(id).unwrap_or_default();
+        Err(Failure::invalid(
+            input.field(),
+            format!("has the token {token:?}, which the tokenizer knows and the model does not"),
+        ))
+    }
+
+    pub(super) fn known_ids(&self, field: &str, ids: &[i32]) -> Result<Vec<u32>, Failure> {
+        let size = self.source.vocab_size;
+        let known = |(index, &id): (usize, &i32)| {
+            let unknown = || {
+                Failure::invalid(
+                    format!("{field}[{index}]"),
+                    format!("is {id}, but must be at least 0 and below {size}"),
+                )
+            };
+            u32::try_from(id).ok().filter(|&id| id < size).ok_or_else(unknown)
+        };
+        ids.iter().enumerate().map(known).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::request::Message;
+
+    /// A tokenizer that adds a BOS, was saved while truncating, and has a token that the model lacks.
+    fn model() -> Model {
+        let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
+        let tokenizer = json!({
+            "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+            "added_tokens": [{"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, sequence],
+                "pair": [sequence],
+                "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+            },
+            "model": {"type": "BPE", "vocab": {"<s>": 0, "a": 1, "b": 2, "c": 3}, "merges": []},
+        });
+        let source = proto::Model {
+            tokenizer_json: tokenizer.to_string().into_bytes(),
+            chat_template: Some("{{ bos_token }}{{ messages[0].content }}".to_owned()),
+            special_tokens: [("bos_token".to_owned(), "<s>".to_owned())].into(),
+            vocab_size: 3,
+            ..Default::default()
+        };
+        Model::new(source).unwrap()
+    }
+
+    #[test]
+    fn a_prompt_and_a_chat_each_get_one_bos_and_are_never_cut() {
+        let chat = Input::Messages(vec![Message { role: "user".to_owned(), content: "abab".to_owned() }]);
+        for input in [Input::Prompt("abab".to_owned()), chat] {
+            assert_eq!(model().tokenize(&input, |_| Ok(())).unwrap(), [0, 1, 2, 1, 2]);
+        }
+    }
+
+    #[test]
+    fn a_token_that_the_model_lacks_is_refused_by_name() {
+        let input = Input::Prompt("abc".to_owned());
+        let prompt = model().tokenize(&input, |_| Ok(())).unwrap();
+        assert!(model().check_prompt(&input, &prompt).unwrap_err().to_string().contains("token \"c\""));
+    }
+}
