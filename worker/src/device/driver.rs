@@ -4,7 +4,7 @@
 use std::{
     env,
     ffi::{CStr, c_char, c_int},
-    mem, ptr,
+    fs, mem, ptr,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -101,19 +101,29 @@ impl Driver {
 /// Loads `libtorch_cuda.so`, with its allocator capped at `cap`. This must come before any other
 /// libtorch call, while no other thread reads the environment.
 pub fn load_libtorch_cuda(card: Card, cap: Bytes) -> Result<()> {
-    // Without a fraction, WSL2 would spill to host memory instead of failing.
-    let ours = format!(
-        "expandable_segments:True,per_process_memory_fraction:{:.6}",
-        cap.0 as f64 / card.memory.0 as f64
-    );
-    let theirs = env::var(ALLOCATOR_SETTINGS).ok().filter(|settings| !settings.is_empty());
-    set_variable(ALLOCATOR_SETTINGS, &theirs.map_or(ours.clone(), |theirs| format!("{theirs},{ours}")));
+    // libtorch reads only the first of these that is set.
+    let theirs = [ALLOCATOR_SETTINGS, "PYTORCH_ALLOC_CONF"].into_iter().find_map(|name| env::var(name).ok());
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let fraction = cap.0 as f64 / card.memory.0 as f64;
+    set_variable(ALLOCATOR_SETTINGS, &allocator_settings(&kernel, theirs.as_deref(), fraction));
+    // No tensor is shared between processes, and preparing for it needs NVML, which containers may lack.
+    set_variable("TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC", "0");
 
     // SAFETY: the library's initialisers only register its kernels with libtorch.
     let library = unsafe { Library::open(Some("libtorch_cuda.so"), RTLD_LAZY | RTLD_GLOBAL) };
     library
         .map(mem::forget)
         .context("cannot load libtorch's CUDA libraries; `make build CUDA=1` fetches them")
+}
+
+/// The last mention of a key wins, so the operator can change anything but the cap.
+fn allocator_settings(kernel: &str, theirs: Option<&str>, fraction: f64) -> String {
+    // Expandable segments prevent fragmentation, but fail on many WSL2 drivers (pytorch/pytorch#192330).
+    let on_wsl = kernel.to_lowercase().contains("microsoft");
+    let segments = if on_wsl { "expandable_segments:False" } else { "expandable_segments:True" };
+    let cap = format!("per_process_memory_fraction:{fraction:.6}");
+    let parts = [segments, theirs.unwrap_or_default().trim_matches([',', ' ']), &cap];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(",")
 }
 
 fn set_variable(name: &str, value: &str) {
@@ -131,6 +141,16 @@ fn pick_visible(visible: Option<&str>, index: usize) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_allocator_is_always_capped_and_the_operator_may_set_the_rest() {
+        let plain = "expandable_segments:True,per_process_memory_fraction:0.500000";
+        assert_eq!(allocator_settings("6.8.0-generic", None, 0.5), plain);
+        assert_eq!(
+            allocator_settings("5.15.167.4-microsoft-standard-WSL2", Some("max_split_size_mb:64,"), 0.5),
+            "expandable_segments:False,max_split_size_mb:64,per_process_memory_fraction:0.500000"
+        );
+    }
 
     #[test]
     fn an_index_counts_among_the_visible_cards() {

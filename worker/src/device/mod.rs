@@ -30,6 +30,8 @@ pub struct Device {
     pub limit: Bytes,
     /// The CUDA context.
     pub overhead: Bytes,
+    /// What the allocator held or could take from the card when `overhead` was measured.
+    allocatable: Bytes,
 }
 
 /// Spells out `auto`, and checks that each card that is asked for is there.
@@ -74,7 +76,13 @@ impl Device {
                 let free = host::free_memory()
                     .or(asked_limit)
                     .context("cannot read /proc/meminfo; set --memory-limit")?;
-                Ok(Self { name: choice, capability: None, limit: asked.min(free), overhead: Bytes(0) })
+                Ok(Self {
+                    name: choice,
+                    capability: None,
+                    limit: asked.min(free),
+                    overhead: Bytes(0),
+                    allocatable: free,
+                })
             }
             DeviceChoice::Cuda(index) => Driver::open_one(index).and_then(|driver| {
                 let card = driver.first_card()?;
@@ -113,10 +121,16 @@ impl Device {
         // The first tensor creates the context.
         let _ = Tensor::f_zeros([1], (Kind::Float, tch::Device::Cuda(0))).map_err(crate::Error::from)?;
         let state = shim::card_memory()?;
-        let ours_or_free = Bytes(state.free + state.reserved);
+        let allocatable = Bytes(state.free + state.reserved);
         let overhead =
-            Bytes(state.total).saturating_sub(ours_or_free).clamp(SMALLEST_CONTEXT, LARGEST_CONTEXT);
-        Ok(Self { name, capability: Some(capability), limit: room.min(ours_or_free + overhead), overhead })
+            Bytes(state.total).saturating_sub(allocatable).clamp(SMALLEST_CONTEXT, LARGEST_CONTEXT);
+        Ok(Self {
+            name,
+            capability: Some(capability),
+            limit: room.min(allocatable + overhead),
+            overhead,
+            allocatable,
+        })
     }
 
     pub fn is_card(&self) -> bool {
@@ -139,6 +153,18 @@ impl Device {
             peak: self.overhead + Bytes(state.peak_reserved),
             free: Bytes(state.free),
         })
+    }
+
+    /// Counts as overhead what the driver has taken since the device was opened. It loads kernels,
+    /// and cuBLAS, on their first use and outside libtorch's allocator.
+    pub fn remeasure_overhead(&mut self) -> crate::Result<()> {
+        if self.is_card() {
+            let state = shim::card_memory()?;
+            let now = Bytes(state.free + state.reserved);
+            self.overhead = self.overhead + self.allocatable.saturating_sub(now);
+            self.allocatable = now;
+        }
+        Ok(())
     }
 
     /// Gives memory that no tensor holds back to the driver.

@@ -36,7 +36,7 @@ pub struct Runner {
 
 impl Runner {
     /// A model that cannot fit is refused before any weight is read.
-    pub fn load(device: Device, folder: &Path, options: &EngineOptions) -> anyhow::Result<Self> {
+    pub fn load(mut device: Device, folder: &Path, options: &EngineOptions) -> anyhow::Result<Self> {
         let (config, headers) = (ModelConfig::read(folder)?, Headers::read(folder)?);
         let dtype = match device.capability {
             None => options.dtype.or(headers.stored_dtype()),
@@ -52,6 +52,7 @@ impl Runner {
         };
         let backend = backend::choose(&device, dtype, config.heads, options.backend)?;
         device.release_cached()?;
+        device.remeasure_overhead()?;
 
         let target = Target {
             on_card: device.is_card(),

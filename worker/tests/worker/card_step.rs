@@ -78,7 +78,8 @@ fn events_beside_a_hoard(rig: &Rig, left: Option<i64>) -> (Vec<Event>, u64) {
     let mut hoard = Vec::new();
     if let Some(left) = left {
         let take = |bytes: i64| Tensor::f_empty([bytes], (Kind::Uint8, tch::Device::Cuda(0))).ok();
-        let spared = take(left);
+        // cuBLAS borrows its workspace for every product.
+        let spared = (take(left), take((8 << 20) + (128 << 10)));
         for size in [1 << 24, 1 << 21, 1 << 16, 1] {
             hoard.extend(std::iter::from_fn(|| take(size)));
         }

@@ -132,6 +132,8 @@ c10::DeviceAllocator& allocator() {
   return *card;
 }
 
+c10::DataPtr cublas_workspace() { return allocator().allocate(settings.major >= 9 ? 32 * kMiB : 8 * kMiB + kMiB / 8); }
+
 void move_to_card(const at::Tensor& tensor) {
   c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   if (storage->allocator() == &allocator()) return;

@@ -64,7 +64,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   counts.uploads += is_copy && arguments[1].is_cpu();
   std::erase_if(arguments, [&](const at::Tensor& tensor) { return tensor.is_cpu() && (is_copy || tensor.dim() == 0); });
 
-  const auto scratch = allocator().allocate(name == "sort" ? arguments[0].numel() * kSortScratchPerElement : 0);
+  c10::DataPtr scratch;
+  if (name == "sort") scratch = allocator().allocate(arguments[0].numel() * kSortScratchPerElement);
+  if (name == "bmm") scratch = cublas_workspace();
   Launch launch(std::move(arguments));
   try {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);

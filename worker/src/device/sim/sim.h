@@ -28,6 +28,8 @@ inline Counts counts;
 
 // allocator.cpp
 c10::DeviceAllocator& allocator();
+// What cuBLAS borrows from the allocator for each product.
+c10::DataPtr cublas_workspace();
 // Charges the card for a tensor that a CPU kernel made, unless it is already there.
 void move_to_card(const at::Tensor& tensor);
 

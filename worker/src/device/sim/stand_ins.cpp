@@ -12,19 +12,12 @@ namespace {
 using at::Tensor;
 using MaybeTensor = const std::optional<Tensor>&;
 
-// cuBLAS takes a workspace from the allocator on its first call, and keeps it.
-void hold_cublas_workspace() {
-  constexpr size_t kKiB = 1024;
-  [[maybe_unused]] static const auto* const workspace =
-      new c10::DataPtr(allocator().allocate(settings.major >= 9 ? 32 * kKiB * kKiB : (8 * kKiB + 128) * kKiB));
-}
-
 // Accumulates in f32 as cuBLAS does, which on a CPU is also several times faster than 16 bits.
 Tensor& mm_out(const Tensor& left, const Tensor& right, Tensor& out) {
   TORCH_CHECK(left.dtype() == right.dtype() && left.dtype() == out.dtype(), "mm needs matrices of one dtype");
   TORCH_CHECK(left.is_floating_point(), "mm on CUDA needs a floating-point dtype");
   TORCH_CHECK(out.sizes() == at::IntArrayRef({left.size(0), right.size(1)}), "mm's output has the wrong shape");
-  hold_cublas_workspace();
+  const auto workspace = cublas_workspace();
   const Launch launch({left, right, out});
   const Tensor wide = left.to(at::kFloat);
   constexpr int64_t kColumns = 512;
