@@ -174,7 +174,8 @@ fn workspace(config: &ModelConfig, target: Target, step: StepLimits) -> Bytes {
     // The projections, their swapped halves, and their rotation in f32.
     let attention = 4 * heads.qkv_width();
     let mlp = 3 * config.intermediate_size;
-    let per_token = activation * (4 * config.hidden_size + attention.max(mlp)) + f32_size * 4 * heads.dim;
+    let residual_and_angles = f32_size * (2 * config.hidden_size + 4 * heads.dim);
+    let per_token = activation * (2 * config.hidden_size + attention.max(mlp)) + residual_and_angles;
 
     let per_logit = if target.on_card { CARD_BYTES_PER_LOGIT } else { f32_size * 2 };
     let blocks = match target.backend {

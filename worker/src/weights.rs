@@ -21,10 +21,9 @@ impl Weights<'_> {
         self.backend.matrix(&stacked)
     }
 
-    /// Vectors, each given as (name, length), joined into one that has the type of activations.
+    /// Vectors, each given as (name, length), joined into one f32 vector on the device.
     pub fn vector(&self, parts: &[(String, usize)]) -> Result<Tensor> {
-        let layout = self.backend.layout();
-        Ok(self.stack(parts, &[], layout.activations)?.f_to_device(layout.device)?)
+        Ok(self.stack(parts, &[], Kind::Float)?.f_to_device(self.backend.layout().device)?)
     }
 
     fn stack(&self, parts: &[(String, usize)], rest: &[usize], kind: Kind) -> Result<Tensor> {

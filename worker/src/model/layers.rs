@@ -1,4 +1,7 @@
 //! Layers that architectures share. Activations are `[tokens, width]`, for a whole batch end to end.
+//!
+//! The residual stream is f32 on every backend. It sums every layer's output, so in 16 bits it would
+//! gather most of the rounding error, and be the first to overflow f16.
 
 use plimsoll_plan::{config::Heads, rope::Rope};
 use tch::{Device, Kind, Tensor};
@@ -45,24 +48,27 @@ impl Linear {
         }
     }
 
-    /// Uses the weight as a table of embeddings.
+    /// Uses the weight as a table of embeddings, to start the residual stream.
     pub fn embed(&self, token_ids: &Tensor) -> Result<Tensor> {
-        self.weight.select(token_ids)
+        Ok(self.weight.select(token_ids)?.f_to_kind(Kind::Float)?)
     }
 }
 
 pub struct RmsNorm {
     weight: Tensor,
     eps: f64,
+    activations: Kind,
 }
 
 impl RmsNorm {
     pub fn load(weights: &Weights, name: &str, size: usize, eps: f64) -> Result<Self> {
-        Ok(Self { weight: weights.vector(&[(format!("{name}.weight"), size)])?, eps })
+        let weight = weights.vector(&[(format!("{name}.weight"), size)])?;
+        Ok(Self { weight, eps, activations: weights.backend.layout().activations })
     }
 
+    /// From the residual stream to the backend's activations.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(x.f_rms_norm(self.weight.size(), Some(&self.weight), self.eps)?)
+        Ok(x.f_rms_norm(self.weight.size(), Some(&self.weight), self.eps)?.f_to_kind(self.activations)?)
     }
 }
 
