@@ -1,1 +1,53 @@
+//! Starts the real binaries, which `make test` has built, and talks to them as a client would.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "this is test code")]
 
+mod process;
+mod server;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+pub use process::{Process, command, is_alive, signal};
+pub use server::{Generation, Server, finish_reading};
+use tempfile::TempDir;
+
+/// Only a test that is failing waits this long.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Polls until `check` gives a value.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check().await {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// A random two-layer Llama with one token for each byte.
+pub fn tiny() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("models/tiny")
+}
+
+/// A copy of [`tiny`] with some files replaced.
+pub fn tiny_with(files: &[(&str, &[u8])]) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for entry in fs::read_dir(tiny()).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    for (name, contents) in files {
+        fs::write(copy.path().join(name), contents).unwrap();
+    }
+    copy
+}
+
+/// [`tiny`] with a context so long that no test outlasts a stream that runs to its end.
+pub fn endless() -> TempDir {
+    let config = fs::read_to_string(tiny().join("config.json")).unwrap().replace("4096", "1000000");
+    tiny_with(&[("config.json", config.as_bytes())])
+}

@@ -1,0 +1,81 @@
+//! The client commands.
+
+use std::{io::Write, process::Stdio};
+
+use plimsoll_proto::v1::{GenerateRequest, Message};
+use plimsoll_tests::{Server, command, tiny};
+use serde_json::Value;
+
+/// The command's output, or its errors if it failed.
+fn run(server: &Server, words: &str, input: &str) -> Result<String, String> {
+    let mut client = command(&format!("plimsoll {words} --grpc-addr {}", server.grpc_addr));
+    let mut child =
+        client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+/// The API's answer to turns that alternate between the user and the assistant.
+async fn answer(server: &Server, turns: &[&str]) -> String {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    let messages =
+        roles.zip(turns).map(|(role, turn)| Message { role: role.into(), content: (*turn).into() }).collect();
+    server
+        .generate(GenerateRequest { messages, max_tokens: Some(9), ..Default::default() })
+        .await
+        .unwrap()
+        .text
+}
+
+#[tokio::test]
+async fn generate_prints_the_answer_to_its_arguments_or_its_input() {
+    let server = Server::serve(tiny(), "").await;
+    let expected = answer(&server, &["Why not"]).await + "\n";
+    let rendered = "<|im_start|>user\nWhy not<|im_end|>\n<|im_start|>assistant\n";
+    for (words, input) in
+        [("generate -n 9 Why not", ""), ("generate -n 9", "Why not"), ("generate -n 9 --raw -", rendered)]
+    {
+        assert_eq!(run(&server, words, input).unwrap(), expected);
+    }
+    let refusal = run(&server, "generate --top-p 2 Hi", "").unwrap_err();
+    assert_eq!(refusal, "error: top_p: is 2, but must be above 0 and at most 1 (InvalidArgument)\n");
+}
+
+#[tokio::test]
+async fn chat_remembers_the_conversation_until_it_is_cleared() {
+    let server = Server::serve(tiny(), "").await;
+    let first = answer(&server, &["One"]).await;
+    let second = answer(&server, &["One", &first, "Two"]).await;
+    let too_long = "x".repeat(5000);
+    let output = run(&server, "chat -n 9", &format!("One\n\n{too_long}\nTwo\n/clear\nOne\n")).unwrap();
+    assert_eq!(output, format!("{first}\n{second}\n{first}\n"));
+}
+
+#[tokio::test]
+async fn status_and_bench_report_on_the_server() {
+    let server = Server::serve(tiny(), "--model-name tiny").await;
+    let status = run(&server, "status", "").unwrap();
+    assert!(status.starts_with("tiny: 0 running, 0 waiting\n\nworker 0: cpu, bf16, backend cpu"), "{status}");
+
+    let rows =
+        run(&server, "bench --json --streams 1,3 --runs 2 --prompt-tokens 5 --output-tokens 4", "").unwrap();
+    let rows: Vec<Value> = rows.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(rows.iter().map(|row| row["streams"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 3]);
+    // A warm-up, and then two runs of one and three streams.
+    assert!(
+        server
+            .http("/metrics")
+            .1
+            .contains(&format!("plimsoll_generated_tokens_total {}\n", 4 * (1 + 2 * (1 + 3))))
+    );
+}
+
+#[tokio::test]
+async fn a_client_without_a_server_says_how_to_start_one() {
+    let mut server = Server::serve(tiny(), "").await;
+    plimsoll_tests::signal(server.process.pid(), rustix::process::Signal::TERM);
+    server.process.exit_status().await;
+    assert!(run(&server, "status", "").unwrap_err().contains("start one with `plimsoll serve`"));
+}

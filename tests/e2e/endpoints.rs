@@ -1,0 +1,90 @@
+//! Health, reflection, status and metrics.
+
+use futures::stream;
+use plimsoll_tests::{Server, command, eventually, tiny};
+use serde_json::Value;
+use tonic::Code;
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+use tonic_reflection::pb::v1::{
+    ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+    server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
+};
+
+use crate::{assert_failure, request};
+
+async fn health(server: &Server, service: &str) -> ServingStatus {
+    let answer = HealthClient::new(server.channel.clone())
+        .check(HealthCheckRequest { service: service.to_owned() })
+        .await;
+    answer.unwrap().into_inner().status()
+}
+
+#[tokio::test]
+async fn a_scheduler_without_workers_is_alive_but_not_ready() {
+    let hangs_up = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let server = Server::start(&mut command(&format!(
+        "plimsoll scheduler --workers {}",
+        hangs_up.local_addr().unwrap()
+    )))
+    .await;
+    drop(hangs_up);
+    server.until("the problem is known", |status| status.workers[0].problem.contains("connect")).await;
+    assert_eq!((server.http("/healthz").0, server.http("/readyz").0), (200, 503));
+    assert_eq!(health(&server, "").await, ServingStatus::NotServing);
+    assert_failure(&server.generate(request("Hi", 1)).await.unwrap_err(), Code::Unavailable, "NO_WORKER");
+}
+
+#[tokio::test]
+async fn a_ready_server_answers_on_every_endpoint() {
+    let server = Server::serve(tiny(), "--device sim:1GiB --memory-limit 512MiB").await;
+    server.generate(request("Hello", 7)).await.unwrap();
+    assert_eq!(
+        (server.http("/healthz").0, server.http("/readyz").0, server.http("/other").0),
+        (200, 200, 404)
+    );
+    for service in ["", "plimsoll.v1.Inference"] {
+        eventually("it is serving", async || {
+            (health(&server, service).await == ServingStatus::Serving).then_some(())
+        })
+        .await;
+    }
+
+    let status: Value = serde_json::from_str(&server.http("/status").1).unwrap();
+    let worker = &status["workers"][0];
+    assert!(worker["ready"] == true && worker["device"] == "sim:1GiB" && worker["pid"].is_u64(), "{worker}");
+    assert!(worker["max_context_tokens"] == 4096 && worker["oom_recoveries"] == 0, "{worker}");
+    let bytes = ["used", "peak", "planned_peak", "limit"]
+        .map(|kind| worker["memory"][format!("{kind}_bytes")].as_u64().unwrap());
+    assert!(bytes.is_sorted() && bytes[0] > 0 && bytes[3] == 512 << 20, "{bytes:?}");
+
+    let metrics = server.http("/metrics").1;
+    for line in [
+        "plimsoll_requests_waiting 0\n",
+        "plimsoll_requests_running 0\n",
+        "plimsoll_kv_cache_usage_ratio{worker=\"0\"} ",
+        "plimsoll_device_memory_bytes{worker=\"0\",kind=\"limit\"} 536870912\n",
+        "plimsoll_requests_total{outcome=\"length\"} 1\n",
+        "plimsoll_prompt_tokens_total 5\n",
+        "plimsoll_generated_tokens_total 7\n",
+        "plimsoll_time_to_first_token_seconds_count 1\n",
+    ] {
+        assert!(metrics.contains(line), "{line:?} is not in\n{metrics}");
+    }
+}
+
+#[tokio::test]
+async fn reflection_describes_the_service_and_its_error_details() {
+    let server = Server::serve(tiny(), "").await;
+    for symbol in
+        ["plimsoll.v1.Inference", "grpc.health.v1.Health", "google.rpc.ErrorInfo", "google.protobuf.Duration"]
+    {
+        let message_request = Some(MessageRequest::FileContainingSymbol(symbol.to_owned()));
+        let question = stream::iter([ServerReflectionRequest { message_request, ..Default::default() }]);
+        let answers =
+            ServerReflectionClient::new(server.channel.clone()).server_reflection_info(question).await;
+        let answer = answers.unwrap().into_inner().message().await.unwrap().unwrap().message_response;
+        assert!(matches!(answer, Some(MessageResponse::FileDescriptorResponse(_))), "{symbol}: {answer:?}");
+    }
+}

@@ -1,0 +1,129 @@
+//! Many streams at once, and streams that end early.
+
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use plimsoll_proto::v1::GenerateRequest;
+use plimsoll_tests::{Server, endless, finish_reading, tiny};
+use tonic::{Code, Request};
+use tonic_types::StatusExt;
+
+use crate::{assert_failure, endless_request, request};
+
+#[tokio::test]
+async fn thirty_two_streams_finish_over_two_cards_and_use_both() {
+    let server = Server::serve(tiny(), "--device sim:1GiB,sim:1GiB").await;
+    let streams = (0..32).map(|index| server.generate(request(&format!("Stream {index}"), 48)));
+    assert!(try_join_all(streams).await.unwrap().iter().all(|generation| generation.token_ids.len() == 48));
+    server.assert_clean().await;
+    for worker in server.status().await.workers {
+        let memory = worker.memory.unwrap();
+        assert!(
+            worker.backend == "cuda" && worker.requests_accepted > 0 && worker.oom_recoveries == 0,
+            "{worker:?}"
+        );
+        assert!(
+            memory.peak_bytes <= memory.planned_peak_bytes && memory.planned_peak_bytes <= 1 << 30,
+            "{memory:?}"
+        );
+    }
+}
+
+fn stream_of_320(index: u64) -> GenerateRequest {
+    GenerateRequest {
+        temperature: Some(1.0),
+        top_p: Some(0.9),
+        seed: Some(index),
+        ..request(&format!("{index:64}"), 256)
+    }
+}
+
+/// Runs 16 streams of 320 tokens in a cache for 2,048.
+async fn under_pressure(flags: &str) -> (Server, Vec<Vec<i32>>) {
+    let server = Server::serve(tiny(), &format!("--kv-cache-tokens 2048 {flags}")).await;
+    let generations = try_join_all((0..16).map(|index| server.generate(stream_of_320(index)))).await.unwrap();
+    assert!(generations.iter().all(|generation| generation.token_ids.len() == 256));
+    server.assert_clean().await;
+    assert!(server.status().await.workers[0].preemptions > 0);
+    (server, generations.into_iter().map(|generation| generation.token_ids).collect())
+}
+
+#[tokio::test]
+async fn preempted_streams_finish_with_the_tokens_that_they_get_alone() {
+    let (server, together) = under_pressure("--dtype f32").await;
+    for (index, tokens) in (0..).zip(together) {
+        assert_eq!(server.generate(stream_of_320(index)).await.unwrap().token_ids, tokens);
+    }
+}
+
+#[tokio::test]
+async fn preempted_streams_finish_on_a_simulated_card() {
+    under_pressure("--device sim:1GiB").await;
+}
+
+#[tokio::test]
+async fn max_tokens_reserves_nothing() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
+    let streams = join_all((0..8).map(|_| server.open_running(endless_request()))).await;
+    server.until("all eight run", |status| status.workers[0].requests_running == 8).await;
+    drop(streams);
+    server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_full_queue_refuses_and_clients_that_leave_free_their_places() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 200000 --max-queue 2").await;
+    let long = || GenerateRequest { token_ids: vec![7; 190_000], ..request("", 1000) };
+    let decoding = server.open_running(endless_request()).await;
+    let mut prefilling = server.open(long()).await.unwrap();
+    prefilling.message().await.unwrap();
+    let queued = [server.open(long()).await.unwrap(), server.open(long()).await.unwrap()];
+    let status = server.status().await;
+    assert_eq!((status.requests_running, status.requests_waiting), (2, 2));
+
+    let refusal = server.open(long()).await.unwrap_err();
+    assert_failure(&refusal, Code::ResourceExhausted, "QUEUE_FULL");
+    assert!(refusal.get_details_retry_info().unwrap().retry_delay.is_some());
+
+    drop(queued);
+    server.until("the queue is empty", |status| status.requests_waiting == 0).await;
+    drop((decoding, prefilling));
+    server.assert_clean().await;
+    assert!(server.http("/metrics").1.contains("plimsoll_requests_total{outcome=\"cancelled\"} 4\n"));
+}
+
+#[tokio::test]
+async fn a_burst_of_cancellations_harms_no_other_stream() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
+    let _neighbour = server.open_running(endless_request()).await;
+    for _ in 0..10 {
+        drop(try_join_all((0..150).map(|_| server.open(endless_request()))).await.unwrap());
+    }
+    let alone = |status: &plimsoll_proto::v1::GetStatusResponse| {
+        status.requests_running + status.requests_waiting <= 1
+    };
+    assert_eq!(server.until("only the neighbour is left", alone).await.requests_running, 1);
+    assert!(!server.http("/metrics").1.contains("worker_lost"));
+}
+
+#[tokio::test]
+async fn a_deadline_ends_a_running_stream() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
+    let mut timed = Request::new(endless_request());
+    timed.set_timeout(Duration::from_secs(3));
+    let status = finish_reading(server.open_running(timed).await).await.unwrap_err();
+    assert_failure(&status, Code::DeadlineExceeded, "DEADLINE_EXCEEDED");
+    server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_client_that_does_not_read_holds_no_memory_and_loses_nothing() {
+    let server = Server::serve(tiny(), "").await;
+    let unread = server.open_running(request("Hi", 4000)).await;
+    server.assert_clean().await;
+    assert_eq!(finish_reading(unread).await.unwrap().finish.usage.unwrap().completion_tokens, 4000);
+}

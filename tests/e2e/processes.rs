@@ -1,0 +1,148 @@
+//! Starting, stopping and losing processes.
+
+use std::{fs, path::Path, time::Duration};
+
+use futures::future::try_join_all;
+use plimsoll_proto::{
+    v1::Sampling,
+    worker::v1::{GenerateRequest, worker_client::WorkerClient},
+};
+use plimsoll_tests::{
+    Process, Server, command, endless, eventually, finish_reading, is_alive, signal, tiny, tiny_with,
+};
+use rustix::process::Signal;
+use tonic::Code;
+
+use crate::{assert_failure, endless_request, request};
+
+async fn worker(model: &Path, flags: &str) -> (Process, String) {
+    let process = Process::start(
+        command(&format!("plimsoll-worker --device cpu --listen 127.0.0.1:0 {flags}"))
+            .arg("--model")
+            .arg(model),
+    );
+    let port = process.logged("127.0.0.1:").await;
+    (process, format!("127.0.0.1:{port}"))
+}
+
+async fn scheduler(workers: &str) -> Server {
+    Server::start(&mut command(&format!("plimsoll scheduler --workers {workers}"))).await
+}
+
+#[tokio::test]
+async fn no_worker_outlives_serve_however_it_ends() {
+    for ending in [Signal::TERM, Signal::INT, Signal::HUP, Signal::KILL] {
+        let mut server = Server::serve(tiny(), "--device cpu,sim:1GiB").await;
+        let workers: Vec<u32> = server.status().await.workers.iter().map(|worker| worker.pid).collect();
+        assert!(workers.len() == 2 && workers.iter().copied().all(is_alive));
+        // A stopped worker cannot notice anything for itself.
+        signal(workers[0], Signal::STOP);
+        signal(server.process.pid(), ending);
+        assert_eq!(
+            server.process.exit_status().await.success(),
+            [Signal::TERM, Signal::INT].contains(&ending)
+        );
+        eventually("the workers are gone", async || (!workers.iter().copied().any(is_alive)).then_some(()))
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_killed_worker_fails_its_stream_once_and_is_restarted() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
+    let (stream, pid) = (server.open_running(endless_request()).await, server.status().await.workers[0].pid);
+    signal(pid, Signal::KILL);
+    assert_failure(&finish_reading(stream).await.unwrap_err(), Code::Unavailable, "WORKER_LOST");
+    server.until("a new worker is ready", |status| status.ready && status.workers[0].pid != pid).await;
+    server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn serve_ends_with_the_cause_when_it_cannot_start() {
+    let truncated =
+        tiny_with(&[("model.safetensors", &fs::read(tiny().join("model.safetensors")).unwrap()[..9000])]);
+    let bad_template = tiny_with(&[("chat_template.jinja", b"{% for %}")]);
+    let bad_tokenizer = tiny_with(&[("tokenizer.json", b"{}")]);
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for (model, flags, cause) in [
+        (&*tiny(), "--device cuda:0".to_owned(), "cannot use cuda:0"),
+        (&tiny(), "--device gpu".to_owned(), "is not a device"),
+        (&tiny(), "--device cpu,sim:1GiB@7.5 --dtype bf16".to_owned(), "bf16 needs compute capability 8.0"),
+        (&tiny(), "--device sim:100MiB".to_owned(), "the limit is 100 MiB"),
+        (&tiny(), "--memory-limit 1MiB".to_owned(), "but the limit is 1 MiB"),
+        (&tiny(), format!("--grpc-addr {}", taken.local_addr().unwrap()), "choose another with --grpc-addr"),
+        (Path::new("./no/such/folder"), String::new(), "no such folder"),
+        (truncated.path(), String::new(), "model.safetensors: truncated"),
+        (bad_template.path(), String::new(), "chat template cannot be used"),
+        (bad_tokenizer.path(), String::new(), "tokenizer.json cannot be used"),
+    ] {
+        let free_ports = [("PLIMSOLL_GRPC_ADDR", "127.0.0.1:0"), ("PLIMSOLL_HTTP_ADDR", "127.0.0.1:0")];
+        let mut serve = command(&format!("plimsoll serve {flags}"));
+        let mut process =
+            Process::start(serve.envs(free_ports).env("CUDA_VISIBLE_DEVICES", "").arg("--model").arg(model));
+        assert!(!process.exit_status().await.success() && process.log().contains(cause), "{cause}");
+    }
+}
+
+#[tokio::test]
+async fn auto_says_what_it_chose() {
+    let mut serve = command("plimsoll serve");
+    let server =
+        Server::start(serve.env("CUDA_VISIBLE_DEVICES", "").arg("--model").arg(tiny())).await.ready().await;
+    server.process.logged("device auto: using the CPU, because ").await;
+    assert_eq!(server.status().await.workers[0].device, "cpu");
+}
+
+#[tokio::test]
+async fn two_schedulers_share_a_worker_and_need_no_model_files() {
+    // Larger than one gRPC message.
+    let tokenizer = fs::read_to_string(tiny().join("tokenizer.json")).unwrap() + &" ".repeat(9 << 20);
+    let folder = tiny_with(&[("tokenizer.json", tokenizer.as_bytes())]);
+    let (_worker, address) = worker(folder.path(), "--kv-cache-tokens 256").await;
+    drop(folder);
+    let servers = [scheduler(&address).await.ready().await, scheduler(&address).await.ready().await];
+    let streams = (0..24).map(|index| servers[index % 2].generate(request(&format!("{index:100}"), 40)));
+    assert!(try_join_all(streams).await.unwrap().iter().all(|generation| generation.token_ids.len() == 40));
+    for server in &servers {
+        server.assert_clean().await;
+    }
+}
+
+#[tokio::test]
+async fn a_worker_with_another_model_is_kept_out() {
+    let ((_one, first), (_other, second)) =
+        (worker(&tiny(), "--model-name a").await, worker(&tiny(), "--model-name b").await);
+    let server = scheduler(&format!("{first},{second}")).await;
+    let settled =
+        |worker: &plimsoll_proto::v1::WorkerStatus| worker.ready || worker.problem.contains("differs");
+    let status = server.until("both have been tried", |status| status.workers.iter().all(settled)).await;
+    assert_eq!(status.workers.iter().filter(|worker| worker.ready).count(), 1);
+}
+
+#[tokio::test]
+async fn a_worker_checks_requests_and_keeps_deadlines_by_itself() {
+    let folder = endless();
+    let (_worker, address) = worker(folder.path(), "--kv-cache-tokens 1000000").await;
+    let mut client = WorkerClient::connect(format!("http://{address}")).await.unwrap();
+    let sampling = Some(Sampling { top_p: 1.0, ..Default::default() });
+    let good = GenerateRequest { token_ids: vec![5], max_tokens: 999_999, sampling, ..Default::default() };
+    for bad in [
+        GenerateRequest { token_ids: vec![259], ..good.clone() },
+        GenerateRequest { token_ids: vec![], ..good.clone() },
+        GenerateRequest { max_tokens: 1_000_000, ..good.clone() },
+        GenerateRequest { sampling: None, ..good.clone() },
+    ] {
+        assert_failure(&client.generate(bad).await.unwrap_err(), Code::InvalidArgument, "INVALID_FIELD");
+    }
+
+    let timed = GenerateRequest { timeout: Duration::from_millis(100).try_into().ok(), ..good };
+    let mut events = client.generate(timed).await.unwrap().into_inner();
+    let status = loop {
+        match events.message().await {
+            Ok(event) => assert!(event.is_some()),
+            Err(status) => break status,
+        }
+    };
+    assert_failure(&status, Code::DeadlineExceeded, "DEADLINE_EXCEEDED");
+}

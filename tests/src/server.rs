@@ -1,0 +1,133 @@
+//! A running scheduler on free ports, and its clients.
+
+use std::{path::Path, process::Command};
+
+use plimsoll_proto::v1::{
+    Finish, GenerateRequest, GenerateResponse, GetStatusRequest, GetStatusResponse, Start,
+    generate_response::Event, inference_client::InferenceClient,
+};
+use tonic::{IntoRequest, Status, Streaming, transport::Channel};
+
+use crate::{Process, command, eventually};
+
+pub struct Server {
+    pub process: Process,
+    pub grpc_addr: String,
+    pub channel: Channel,
+    http_addr: String,
+}
+
+/// A stream that ended well.
+#[derive(Debug, Default)]
+pub struct Generation {
+    pub start: Start,
+    pub text: String,
+    pub token_ids: Vec<i32>,
+    pub finish: Finish,
+}
+
+impl Server {
+    /// `plimsoll serve`, once every worker is ready. The device is the CPU unless `flags` say otherwise.
+    pub async fn serve(model: impl AsRef<Path>, flags: &str) -> Self {
+        let mut serve = command(&format!("plimsoll serve {flags}"));
+        Self::start(serve.env("PLIMSOLL_DEVICE", "cpu").arg("--model").arg(model.as_ref()))
+            .await
+            .ready()
+            .await
+    }
+
+    pub async fn start(command: &mut Command) -> Self {
+        let process = Process::start(command.args(["--grpc-addr=127.0.0.1:0", "--http-addr=127.0.0.1:0"]));
+        let addresses = process.logged("listening for gRPC on ").await;
+        let (grpc, http) = addresses.split_once(" and for HTTP on ").unwrap();
+        let channel = Channel::from_shared(format!("http://{grpc}")).unwrap().connect_lazy();
+        Self { process, grpc_addr: grpc.to_owned(), channel, http_addr: http.to_owned() }
+    }
+
+    pub async fn ready(self) -> Self {
+        self.until("all workers are ready", |status| {
+            status.ready && status.workers.iter().all(|worker| worker.ready)
+        })
+        .await;
+        self
+    }
+
+    pub fn client(&self) -> InferenceClient<Channel> {
+        InferenceClient::new(self.channel.clone())
+    }
+
+    pub async fn status(&self) -> GetStatusResponse {
+        self.client().get_status(GetStatusRequest {}).await.unwrap().into_inner()
+    }
+
+    pub async fn until(&self, what: &str, holds: impl Fn(&GetStatusResponse) -> bool) -> GetStatusResponse {
+        eventually(what, async || Some(self.status().await).filter(&holds)).await
+    }
+
+    /// How every test ends: no request, lease or page is held, and a plain request succeeds.
+    pub async fn assert_clean(&self) {
+        self.until("nothing is held", |status| {
+            let busy = status
+                .workers
+                .iter()
+                .any(|worker| worker.requests_running > 0 || worker.kv_cache_used_tokens > 0);
+            status.requests_waiting + status.requests_running == 0 && !busy
+        })
+        .await;
+        let plain =
+            GenerateRequest { prompt: Some("Hi".to_owned()), max_tokens: Some(1), ..Default::default() };
+        assert_eq!(self.generate(plain).await.unwrap().token_ids.len(), 1);
+    }
+
+    pub async fn open(
+        &self,
+        request: impl IntoRequest<GenerateRequest>,
+    ) -> Result<Streaming<GenerateResponse>, Status> {
+        Ok(self.client().generate(request).await?.into_inner())
+    }
+
+    /// Opens a stream and reads up to its first delta.
+    pub async fn open_running(
+        &self,
+        request: impl IntoRequest<GenerateRequest>,
+    ) -> Streaming<GenerateResponse> {
+        let mut events = self.open(request).await.unwrap();
+        while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
+        events
+    }
+
+    pub async fn generate(&self, request: impl IntoRequest<GenerateRequest>) -> Result<Generation, Status> {
+        let mut events = self.open(request).await?;
+        let Some(Event::Start(start)) = events.message().await?.unwrap().event else {
+            panic!("no start event")
+        };
+        let generation = Generation { start, ..finish_reading(events).await? };
+        assert_eq!(generation.finish.usage.unwrap().completion_tokens as usize, generation.token_ids.len());
+        Ok(generation)
+    }
+
+    /// The code and body of a GET.
+    pub fn http(&self, path: &str) -> (u16, String) {
+        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
+        let mut response = agent.get(format!("http://{}{path}", self.http_addr)).call().unwrap();
+        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    }
+}
+
+/// Reads the rest of a stream that has started.
+pub async fn finish_reading(mut events: Streaming<GenerateResponse>) -> Result<Generation, Status> {
+    let mut generation = Generation::default();
+    loop {
+        match events.message().await?.expect("the stream closed without a finish").event {
+            Some(Event::Delta(delta)) => {
+                generation.text += &delta.text;
+                generation.token_ids.extend(delta.token_ids);
+            }
+            Some(Event::Finish(finish)) => {
+                assert_eq!(events.message().await?, None);
+                return Ok(Generation { finish, ..generation });
+            }
+            other => panic!("{other:?} in mid-stream"),
+        }
+    }
+}
