@@ -156,7 +156,7 @@ fn explain(error: &HFError) -> String {
     }
 }
 
-/// A progress bar on a terminal, and a log line elsewhere.
+/// A progress bar on a terminal, and elsewhere a log line for each large file.
 struct Download(ProgressBar);
 
 impl Download {
@@ -174,7 +174,7 @@ impl ProgressHandler for Download {
         match event {
             DownloadEvent::Start { total_bytes, .. } => {
                 bar.set_length(*total_bytes);
-                if !io::stderr().is_terminal() {
+                if !io::stderr().is_terminal() && Bytes(*total_bytes) >= Bytes::mib(1) {
                     tracing::info!("downloading {} ({})", bar.message(), Bytes(*total_bytes));
                 }
             }

@@ -167,8 +167,9 @@ impl Device {
         Ok(())
     }
 
-    /// Gives memory that no tensor holds back to the driver.
+    /// Gives memory that no tensor holds back to the driver and the system.
     pub fn release_cached(&self) -> crate::Result<()> {
+        shim::trim_host_heap();
         if self.is_card() { Ok(shim::empty_cache()?) } else { Ok(()) }
     }
 }

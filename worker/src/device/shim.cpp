@@ -2,6 +2,8 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 
+#include <malloc.h>
+
 #include <string>
 
 namespace {
@@ -41,6 +43,8 @@ extern "C" const char* plimsoll_card_memory(CardMemory* out) {
 extern "C" const char* plimsoll_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
 }
+
+extern "C" void plimsoll_trim_host_heap() { malloc_trim(0); }
 
 // Runs on libtorch's own OpenMP threads: a second pool would fight them for the cores.
 // Guided scheduling gives each thread neighbouring tasks, which read neighbouring memory.

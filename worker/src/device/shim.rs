@@ -21,6 +21,7 @@ pub struct CardMemory {
 unsafe extern "C" {
     safe fn plimsoll_card_memory(out: &mut CardMemory) -> *const c_char;
     safe fn plimsoll_empty_cache() -> *const c_char;
+    safe fn plimsoll_trim_host_heap();
     fn plimsoll_parallel_for(
         tasks: usize,
         run: unsafe extern "C" fn(*const c_void, usize),
@@ -44,6 +45,11 @@ pub fn card_memory() -> Result<CardMemory, TchError> {
 /// Returns the allocator's cached memory to the driver.
 pub fn empty_cache() -> Result<(), TchError> {
     check(plimsoll_empty_cache())
+}
+
+/// Returns the host's freed memory to the system, including holes in the middle of the heap.
+pub fn trim_host_heap() {
+    plimsoll_trim_host_heap();
 }
 
 /// Runs `task(0)` to `task(tasks - 1)` on libtorch's threads, and waits for them all.

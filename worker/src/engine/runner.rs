@@ -65,6 +65,7 @@ impl Runner {
         let plan = MemoryPlan::new(&config, target)
             .with_context(|| format!("too little memory on {}", device.name))?;
         let model = Llama::load(&Weights { headers: &headers, backend: &*backend }, &config)?;
+        device.release_cached()?;
         let cache = KvCache::new(config.layers, config.heads, plan.page_size, plan.pages, backend.layout())?;
         Ok(Self { device, config, dtype, plan, backend, model, cache })
     }
