@@ -1,0 +1,52 @@
+# make serve        fetch libtorch, build, and serve MODEL with ARGS
+# make build        leave plimsoll and plimsoll-worker in target/release
+# make test         run every test
+# make references   record again what transformers computes
+
+MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
+ARGS ?=
+# 1 fetches libtorch's CUDA libraries and 0 does not. By default they come if there is a driver.
+CUDA ?= $(shell { /sbin/ldconfig -p; ls /usr/lib/wsl/lib; } 2>/dev/null | grep -q 'libcuda\.so\.1' && echo 1)
+
+TORCH_VERSION := 2.15.0
+# Outside the checkout and at a fixed path, because moving libtorch rebuilds its bindings.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/plimsoll
+FETCHED := $(if $(LIBTORCH),,$(CACHE)/libtorch-$(TORCH_VERSION))
+# Binaries record this path, so it must be absolute.
+override LIBTORCH := $(if $(FETCHED),$(FETCHED)/torch,$(if $(filter /%,$(LIBTORCH)),,$(CURDIR)/)$(LIBTORCH))
+export LIBTORCH
+
+# Builds, tests and lints share one profile and one set of packages, so the bindings compile once.
+CARGO_FLAGS := --release --workspace --locked
+
+need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
+
+.PHONY: build serve test clippy references libtorch
+
+build: libtorch
+	cargo build $(CARGO_FLAGS)
+
+serve: build
+	exec "$(or $(CARGO_TARGET_DIR),target)/release/plimsoll" serve --model "$(MODEL)" $(ARGS)
+
+test: build
+	cargo test $(CARGO_FLAGS) --no-fail-fast
+
+clippy: libtorch
+	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
+
+references:
+	python3 -m venv "$(CACHE)/references"
+	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1
+	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
+	"$(CACHE)/references/bin/python" tests/references/make_smollm2.py
+
+libtorch:
+	@$(call need,cargo,Rust,install it from https://rustup.rs)
+	@$(call need,$(firstword $(CXX)),a C++ compiler,install g++ 11 or newer)
+ifneq ($(FETCHED),)
+	@scripts/fetch-libtorch "$(FETCHED)" cpu
+	@$(if $(filter 1,$(CUDA)),scripts/fetch-libtorch "$(FETCHED)" cuda)
+endif
+	@grep -qs '"$(TORCH_VERSION)"' "$(LIBTORCH)/include/torch/headeronly/version.h" || { \
+		echo "error: LIBTORCH ($(LIBTORCH)) is not libtorch $(TORCH_VERSION): unset it to have that fetched" >&2; exit 1; }
