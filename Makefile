@@ -1,6 +1,7 @@
 # make serve        fetch libtorch, build, and serve MODEL with ARGS
 # make build        leave plimsoll and plimsoll-worker in target/release
 # make test         run every test
+# make soak         run the soak test at full length
 # make references   record again what transformers computes
 
 MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
@@ -13,7 +14,8 @@ TORCH_VERSION := 2.15.0
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/plimsoll
 FETCHED := $(if $(LIBTORCH),,$(CACHE)/libtorch-$(TORCH_VERSION))
 # Binaries record this path, so it must be absolute.
-override LIBTORCH := $(if $(FETCHED),$(FETCHED)/torch,$(if $(filter /%,$(LIBTORCH)),,$(CURDIR)/)$(LIBTORCH))
+GIVEN := $(patsubst ~/%,$(HOME)/%,$(LIBTORCH))
+override LIBTORCH := $(if $(FETCHED),$(FETCHED)/torch,$(if $(filter /%,$(GIVEN)),,$(CURDIR)/)$(GIVEN))
 export LIBTORCH
 
 # Builds, tests and lints share one profile and one set of packages, so the bindings compile once.
@@ -21,7 +23,7 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test clippy references libtorch
+.PHONY: build serve test soak clippy references libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -31,6 +33,9 @@ serve: build
 
 test: build
 	cargo test $(CARGO_FLAGS) --no-fail-fast
+
+soak: build
+	SOAK_REQUESTS=10000 cargo test $(CARGO_FLAGS) --test e2e soak -- --nocapture
 
 clippy: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
@@ -46,7 +51,7 @@ libtorch:
 	@$(call need,$(firstword $(CXX)),a C++ compiler,install g++ 11 or newer)
 ifneq ($(FETCHED),)
 	@scripts/fetch-libtorch "$(FETCHED)" cpu
-	@$(if $(filter 1,$(CUDA)),scripts/fetch-libtorch "$(FETCHED)" cuda)
+	@$(if $(filter-out 0 no false off,$(CUDA)),scripts/fetch-libtorch "$(FETCHED)" cuda)
 endif
 	@grep -qs '"$(TORCH_VERSION)"' "$(LIBTORCH)/include/torch/headeronly/version.h" || { \
 		echo "error: LIBTORCH ($(LIBTORCH)) is not libtorch $(TORCH_VERSION): unset it to have that fetched" >&2; exit 1; }

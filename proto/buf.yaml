@@ -6,3 +6,6 @@ lint:
   except:
     # The services are called Inference and Worker.
     - SERVICE_SUFFIX
+    # Estimate takes the very request that Generate would.
+    - RPC_REQUEST_RESPONSE_UNIQUE
+    - RPC_REQUEST_STANDARD_NAME

@@ -15,6 +15,10 @@ use crate::{
 const MAX_SIZE: usize = 1 << 24;
 /// The start-up check runs with the model's head size, before the memory plan is made.
 const MAX_HEAD_DIM: usize = 1024;
+const MAX_LAYERS: usize = 4096;
+
+pub(crate) const EMBEDDINGS: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// A checked Llama configuration.
 #[derive(Debug, Clone, PartialEq)]
@@ -105,15 +109,38 @@ impl ModelConfig {
         read_json::<LlamaKeys>(&path)?.ok_or_else(missing)?.check().map_err(refuse)
     }
 
+    /// The name and shape of every tensor that a checkpoint must have.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let Self { hidden_size: hidden, intermediate_size: inner, heads, attention_bias, mlp_bias, .. } =
+            *self;
+        let mut tensors = vec![
+            (EMBEDDINGS.to_owned(), vec![self.vocab_size, hidden]),
+            ("model.norm.weight".to_owned(), vec![hidden]),
+        ];
+        tensors.extend((!self.tied_embeddings).then(|| (HEAD.to_owned(), vec![self.vocab_size, hidden])));
+        for layer in 0..self.layers {
+            for norm in ["input_layernorm", "post_attention_layernorm"] {
+                tensors.push((format!("model.layers.{layer}.{norm}.weight"), vec![hidden]));
+            }
+            for (name, outputs, inputs, bias) in [
+                ("self_attn.q_proj", heads.query_width(), hidden, attention_bias),
+                ("self_attn.k_proj", heads.kv_width(), hidden, attention_bias),
+                ("self_attn.v_proj", heads.kv_width(), hidden, attention_bias),
+                ("self_attn.o_proj", hidden, heads.query_width(), attention_bias),
+                ("mlp.gate_proj", inner, hidden, mlp_bias),
+                ("mlp.up_proj", inner, hidden, mlp_bias),
+                ("mlp.down_proj", hidden, inner, mlp_bias),
+            ] {
+                tensors.push((format!("model.layers.{layer}.{name}.weight"), vec![outputs, inputs]));
+                tensors.extend(bias.then(|| (format!("model.layers.{layer}.{name}.bias"), vec![outputs])));
+            }
+        }
+        tensors
+    }
+
     /// The numbers in the model, with tied embeddings counted once.
     pub fn parameters(&self) -> usize {
-        let Self { hidden_size: hidden, intermediate_size: inner, heads, .. } = *self;
-        let matrices = hidden.saturating_mul(heads.qkv_width() + heads.query_width() + 3 * inner);
-        let attention_biases = usize::from(self.attention_bias) * (heads.qkv_width() + hidden);
-        let mlp_biases = usize::from(self.mlp_bias) * (2 * inner + hidden);
-        let layer = matrices.saturating_add(attention_biases + mlp_biases + 2 * hidden);
-        let embeddings = self.vocab_size * hidden * if self.tied_embeddings { 1 } else { 2 };
-        layer.saturating_mul(self.layers).saturating_add(embeddings + hidden)
+        self.tensors().iter().map(|(_, shape)| shape.iter().product()).fold(0, usize::saturating_add)
     }
 }
 
@@ -152,6 +179,12 @@ impl LlamaKeys {
         let kv = size("num_key_value_heads", self.num_key_value_heads.unwrap_or(query))?;
         let dim = size("head_dim", self.head_dim.unwrap_or(hidden_size / query))?;
         let max_positions = size("max_position_embeddings", self.max_position_embeddings.unwrap_or(2048))?;
+        if self.num_hidden_layers > MAX_LAYERS {
+            return Err(format!(
+                "`num_hidden_layers` is {}, but the limit is {MAX_LAYERS}",
+                self.num_hidden_layers
+            ));
+        }
         if !query.is_multiple_of(kv) {
             return Err(format!("`num_key_value_heads` ({kv}) must divide `num_attention_heads` ({query})"));
         }

@@ -6,6 +6,7 @@ use std::{
     io::{self, Read},
     os::unix::fs::FileExt,
     path::{Component, Path, PathBuf},
+    sync::Arc,
 };
 
 use safetensors::tensor::Metadata;
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 use crate::{
     ModelError,
+    config::{self, ModelConfig},
     device::Dtype,
     files::{read_json, refuse_lfs_pointer},
 };
@@ -34,6 +36,8 @@ pub struct Headers {
 #[derive(Debug)]
 pub struct StoredTensor {
     path: PathBuf,
+    /// Kept open, so that weights can be loaded again after the file is deleted or replaced.
+    file: Arc<File>,
     offset: u64,
     length: usize,
     dtype: safetensors::Dtype,
@@ -41,16 +45,37 @@ pub struct StoredTensor {
 }
 
 impl Headers {
-    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+    /// Fails unless the checkpoint has every tensor that `config` needs. As in `transformers`,
+    /// embeddings that `config` ties are untied if the checkpoint has a head that differs from them.
+    pub fn read(folder: &Path, config: &mut ModelConfig) -> Result<Self, ModelError> {
         let mut tensors = BTreeMap::new();
         for name in weight_files(folder)? {
             tensors.extend(read_header(&folder.join(name))?);
         }
-        Ok(Self { folder: folder.to_owned(), tensors })
+        if config.tied_embeddings
+            && let (Some(embeddings), Some(head)) =
+                (tensors.get(config::EMBEDDINGS), tensors.get(config::HEAD))
+            && !embeddings.equals(head)?
+        {
+            tracing::warn!(
+                "config.json ties the embeddings, but the checkpoint has a different head, which is used"
+            );
+            config.tied_embeddings = false;
+        }
+        // A tied checkpoint may have kept either name.
+        if config.tied_embeddings
+            && let Some(head) = tensors.remove(config::HEAD)
+        {
+            tensors.entry(config::EMBEDDINGS.to_owned()).or_insert(head);
+        }
+        let headers = Self { folder: folder.to_owned(), tensors };
+        config.tensors().iter().try_for_each(|(name, shape)| headers.find(name, shape).map(drop))?;
+        Ok(headers)
     }
 
-    pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+    /// Whether the folder has all the files of a checkpoint, sound or not.
+    pub fn are_in(folder: &Path) -> bool {
+        weight_files(folder).is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
     }
 
     /// The tensor called `name`, if it has this shape and a type that Plimsoll reads.
@@ -80,11 +105,24 @@ impl Headers {
 
 impl StoredTensor {
     pub fn read(&self) -> Result<Vec<u8>, ModelError> {
-        let mut bytes = vec![0; self.length];
-        File::open(&self.path)
-            .and_then(|file| file.read_exact_at(&mut bytes, self.offset))
+        self.read_part(0, self.length)
+    }
+
+    fn read_part(&self, from: usize, most: usize) -> Result<Vec<u8>, ModelError> {
+        let mut bytes = vec![0; most.min(self.length - from)];
+        self.file
+            .read_exact_at(&mut bytes, self.offset + from as u64)
             .map_err(|error| ModelError::file(&self.path, error))?;
         Ok(bytes)
+    }
+
+    fn equals(&self, other: &Self) -> Result<bool, ModelError> {
+        const PART: usize = 1 << 20;
+        let mut same = (self.dtype, &self.shape) == (other.dtype, &other.shape);
+        for from in (0..self.length).step_by(PART) {
+            same = same && self.read_part(from, PART)? == other.read_part(from, PART)?;
+        }
+        Ok(same)
     }
 
     fn float_type(&self) -> Option<Dtype> {
@@ -153,11 +191,11 @@ fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {
     let unreadable = |error: io::Error| ModelError::file(path, error);
     let damaged =
         |problem: String| ModelError::file(path, format_args!("{problem}; download the file again"));
-    let file = File::open(path).map_err(unreadable)?;
+    let file = Arc::new(File::open(path).map_err(unreadable)?);
     let size = file.metadata().map_err(unreadable)?.len();
 
     let mut start = Vec::new();
-    (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
+    (&*file).take(64).read_to_end(&mut start).map_err(unreadable)?;
     refuse_lfs_pointer(path, &start)?;
     let header_bytes = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let header_bytes = header_bytes
@@ -182,6 +220,7 @@ fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {
             name,
             StoredTensor {
                 path: path.to_owned(),
+                file: Arc::clone(&file),
                 offset,
                 length: to - from,
                 dtype: info.dtype,

@@ -12,5 +12,6 @@ pub mod text;
 pub mod units;
 
 mod files;
+mod tokenizer;
 
 pub use files::ModelError;

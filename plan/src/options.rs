@@ -1,6 +1,6 @@
 //! The flags that `plimsoll serve` shares with `plimsoll-worker` and passes on to it.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, time::Duration};
 
 use clap::{Args, ValueEnum};
 
@@ -25,14 +25,14 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     pub fn name(&self) -> &str {
-        self.model_name.as_deref().unwrap_or(&self.model)
+        self.model_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(&self.model)
     }
 }
 
-/// How a worker runs its model.
-#[derive(Debug, Clone, Default, Args)]
-#[command(next_help_heading = "Worker")]
-pub struct EngineOptions {
+/// The settings that a memory plan depends on.
+#[derive(Debug, Clone, Copy, Default, Args)]
+#[command(next_help_heading = "Memory")]
+pub struct PlanOptions {
     /// The number type of weights and the KV cache
     #[arg(long, env = "PLIMSOLL_DTYPE", value_enum, ignore_case = true, default_value_t)]
     pub dtype: DtypeChoice,
@@ -41,17 +41,45 @@ pub struct EngineOptions {
     #[arg(long, env = "PLIMSOLL_BACKEND", value_enum, ignore_case = true, default_value_t)]
     pub backend: BackendChoice,
 
-    /// The most memory that a worker may use, such as 6GiB [default: what is free]
+    /// The most memory that a worker may use, such as 6GiB [default: the whole card, or the free host memory]
     #[arg(long, env = "PLIMSOLL_MEMORY_LIMIT", value_name = "SIZE")]
     pub memory_limit: Option<Bytes>,
 
-    /// The tokens in a worker's KV cache [default: as many as fit and can be used]
+    /// The longest prompt plus output, which must fit [default: as much as the model allows and fits]
+    #[arg(long, env = "PLIMSOLL_CONTEXT", value_name = "N")]
+    pub context: Option<NonZeroUsize>,
+
+    /// The most tokens in a worker's KV cache [default: as many as fit and can be used]
     #[arg(long, env = "PLIMSOLL_KV_CACHE_TOKENS", value_name = "N")]
     pub kv_cache_tokens: Option<NonZeroUsize>,
+
+    /// What to do with a model that does not fit its card
+    #[arg(long, env = "PLIMSOLL_OFFLOAD", value_enum, ignore_case = true, default_value_t)]
+    pub offload: Offload,
+}
+
+/// How a worker runs its model.
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Worker")]
+pub struct EngineOptions {
+    /// Give the KV cache's memory back after this long without a request
+    #[arg(long, env = "PLIMSOLL_IDLE_RELEASE", value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    pub idle_release: Duration,
+
+    /// Free the weights too after this long; the next request loads them again [default: never]
+    #[arg(long, env = "PLIMSOLL_IDLE_UNLOAD", value_name = "DURATION", value_parser = duration)]
+    pub idle_unload: Option<Duration>,
 
     /// The CPU threads of a worker [default: all cores, shared out among workers]
     #[arg(long, env = "PLIMSOLL_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+
+    /// On a simulated card, another process holds the size written in this file, which may change
+    #[arg(long, env = "PLIMSOLL_SIM_NEIGHBOUR", value_name = "FILE")]
+    pub sim_neighbour: Option<String>,
+
+    #[command(flatten)]
+    pub plan: PlanOptions,
 }
 
 impl EngineOptions {
@@ -60,18 +88,39 @@ impl EngineOptions {
         fn name(choice: impl ValueEnum) -> Option<String> {
             choice.to_possible_value().map(|value| value.get_name().to_owned())
         }
-        let Self { dtype, backend, memory_limit, kv_cache_tokens, threads } = *self;
+        let time = |time: Duration| humantime::format_duration(time).to_string();
+        let Self { idle_release, idle_unload, threads, sim_neighbour, plan } = self.clone();
+        let PlanOptions { dtype, backend, memory_limit, context, kv_cache_tokens, offload } = plan;
         [
             ("dtype", name(dtype)),
             ("backend", name(backend)),
             ("memory-limit", memory_limit.map(|bytes| bytes.0.to_string())),
+            ("context", context.map(|tokens| tokens.to_string())),
             ("kv-cache-tokens", kv_cache_tokens.map(|tokens| tokens.to_string())),
+            ("offload", name(offload)),
+            ("idle-release", Some(time(idle_release))),
+            ("idle-unload", idle_unload.map(time)),
             ("threads", threads.map(|count| count.to_string())),
+            ("sim-neighbour", sim_neighbour),
         ]
         .into_iter()
         .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)))
         .collect()
     }
+}
+
+/// Reads `90s`, `5m`, `1h 30m`, or a bare number of seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok());
+    duration.ok_or_else(|| format!("{text:?} is not a duration; write one like 500ms, 90s, 5m or 1h"))
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Offload {
+    /// Refuse it
+    #[default]
+    Never,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -105,4 +154,17 @@ pub enum BackendChoice {
     Auto,
     /// Plain libtorch operations
     Portable,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_people_write_them() {
+        for text in ["90", "90s", "90 seconds", "1m30s", "1M 30S", "1.5min", "90000ms"] {
+            assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        assert!(["", "-1", "soon", "inf"].into_iter().all(|text| duration(text).is_err()));
+    }
 }

@@ -14,14 +14,30 @@ use hf_hub::{
 };
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{ModelError, config::ModelConfig, headers, options::ModelOptions, text, units::Bytes};
+use crate::{ModelError, headers, options::ModelOptions, text, units::Bytes};
 
 /// How long the hub may take to list a model before the cache is used instead.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns the folder that holds the model's files, after downloading those that are missing.
 pub async fn locate(options: &ModelOptions) -> Result<PathBuf, ModelError> {
-    let ModelOptions { model, revision, .. } = options;
+    find(options, Files::All).await
+}
+
+/// Returns a folder that holds at least the model's `config.json`. It downloads nothing else.
+pub async fn locate_config(options: &ModelOptions) -> Result<PathBuf, ModelError> {
+    find(options, Files::Config).await
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Files {
+    Config,
+    All,
+}
+
+async fn find(options: &ModelOptions, wanted: Files) -> Result<PathBuf, ModelError> {
+    let (model, revision) =
+        (&options.model, options.revision.as_deref().filter(|revision| !revision.is_empty()));
     let refuse = |problem: &str| ModelError::Source { model: model.clone(), problem: problem.to_owned() };
     let path = match (model.strip_prefix("~/"), env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),
@@ -44,8 +60,8 @@ pub async fn locate(options: &ModelOptions) -> Result<PathBuf, ModelError> {
 
     let (owner, name) = hf_hub::split_id(model);
     let client = HFClient::new().map_err(|error| refuse(&explain(&error)))?;
-    let revision = revision.as_deref().unwrap_or("main");
-    Hub { repository: client.model(owner, name), model, revision }.snapshot().await
+    let revision = revision.unwrap_or("main");
+    Hub { repository: client.model(owner, name), model, revision, wanted }.snapshot().await
 }
 
 fn is_hub_id(model: &str) -> bool {
@@ -65,6 +81,7 @@ struct Hub<'a> {
     repository: HFRepository<RepoTypeModel>,
     model: &'a str,
     revision: &'a str,
+    wanted: Files,
 }
 
 impl Hub<'_> {
@@ -81,13 +98,16 @@ impl Hub<'_> {
             Err(problem) => problem,
         };
         let folder = self.cached().await.ok_or_else(|| self.refuse(problem.clone()))?;
-        tracing::warn!("using the cached copy of {}: {problem}", self.model);
+        if self.wanted == Files::All {
+            tracing::warn!("using the cached copy of {}: {problem}", self.model);
+        }
         Ok(folder)
     }
 
     async fn cached(&self) -> Option<PathBuf> {
         let request = self.repository.download_file().filename("config.json").revision(self.revision);
-        request.local_files_only(true).send().await.ok()?.parent().map(Path::to_owned)
+        let folder = request.local_files_only(true).send().await.ok()?.parent().map(Path::to_owned);
+        folder.filter(|folder| self.wanted == Files::Config || headers::Headers::are_in(folder))
     }
 
     async fn list(&self) -> Result<Vec<String>, String> {
@@ -105,8 +125,9 @@ impl Hub<'_> {
 
         let mut folder = self.download("config.json", self.revision).await?;
         folder.pop();
-        // An architecture that cannot run is refused before its weights are downloaded.
-        ModelConfig::read(&folder)?;
+        if self.wanted == Files::Config {
+            return Ok(folder);
+        }
 
         // A snapshot is named after its commit. Asking for that keeps the files together if the branch moves.
         let commit = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{
     ModelError,
     files::{read_json, read_text},
+    tokenizer::Amendments,
 };
 
 /// The files read here, besides `config.json`.
@@ -20,15 +21,26 @@ pub(crate) const FILES: [&str; 6] = [
     "generation_config.json",
 ];
 
-/// Settings of `generation_config.json` that would change the output, with the value that does not.
-const UNSUPPORTED: [(&str, f64); 7] = [
-    ("repetition_penalty", 1.0),
-    ("min_p", 0.0),
-    ("typical_p", 1.0),
-    ("no_repeat_ngram_size", 0.0),
-    ("num_beams", 1.0),
-    ("min_new_tokens", 0.0),
-    ("min_length", 0.0),
+/// Keys of `generation_config.json` that do not bear on the output. Names that begin with `_` or
+/// `output_` are such keys too.
+const HARMLESS: [&str; 7] = [
+    "bos_token_id",
+    "pad_token_id",
+    "use_cache",
+    "cache_implementation",
+    "transformers_version",
+    "return_dict_in_generate",
+    "remove_invalid_values",
+];
+/// Settings that do nothing at 1. Any other does nothing at 0, or when it is false or empty.
+const FACTORS: [&str; 7] = [
+    "repetition_penalty",
+    "encoder_repetition_penalty",
+    "length_penalty",
+    "typical_p",
+    "num_beams",
+    "num_beam_groups",
+    "num_return_sequences",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -95,7 +107,13 @@ impl TextFiles {
     pub fn read(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join("tokenizer.json");
         let advice = "no such file; write one with transformers' AutoTokenizer and save_pretrained";
-        let tokenizer_json = read_text(&path)?.ok_or_else(|| ModelError::file(&path, advice))?;
+        let text = read_text(&path)?.ok_or_else(|| ModelError::file(&path, advice))?;
+        let mut tokenizer = serde_json::from_str(&text)
+            .map_err(|error| ModelError::file(&path, format_args!("not a JSON object: {error}")))?;
+        read_json::<Amendments>(&folder.join("tokenizer_config.json"))?
+            .unwrap_or_default()
+            .apply(&mut tokenizer);
+        let tokenizer_json = Value::Object(tokenizer).to_string();
 
         let keys = |name: &str| read_json::<TokenizerKeys>(&folder.join(name)).map(Option::unwrap_or_default);
         let config = keys("tokenizer_config.json")?;
@@ -133,12 +151,8 @@ impl Defaults {
     fn read(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join("generation_config.json");
         let keys: GenerationKeys = read_json(&path)?.unwrap_or_default();
-        for (name, neutral) in UNSUPPORTED {
-            if let Some(value) = keys.rest.get(name).filter(|value| value.as_f64() != Some(neutral)) {
-                tracing::warn!(
-                    "generation_config.json sets {name} to {value}, which Plimsoll does not apply"
-                );
-            }
+        for (name, value) in keys.rest.iter().filter(|(name, value)| has_effect(name, value)) {
+            tracing::warn!("generation_config.json sets {name:?} to {value}, which Plimsoll does not apply");
         }
 
         let end_ids = match keys.eos_token_id {
@@ -173,4 +187,13 @@ impl Defaults {
         }
         Ok(defaults)
     }
+}
+
+fn has_effect(name: &str, value: &Value) -> bool {
+    let neutral = if FACTORS.contains(&name) { 1.0 } else { 0.0 };
+    let harmless = HARMLESS.contains(&name) || name.starts_with('_') || name.starts_with("output_");
+    !(harmless
+        || value.as_f64() == Some(neutral)
+        || *value == false
+        || value.as_array().is_some_and(Vec::is_empty))
 }

@@ -142,7 +142,10 @@ fn unusable_weights_are_named_with_the_way_out() {
         ),
         (tiny().without(WHOLE).with(INDEX, r#"{"weight_map": {"w": "../w"}}"#), "outside the model's folder"),
     ] {
-        assert_refused(Headers::read(folder.path()), expected);
+        assert_refused(
+            Headers::read(folder.path(), &mut ModelConfig::read(folder.path()).unwrap()),
+            expected,
+        );
     }
 }
 

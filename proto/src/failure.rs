@@ -15,14 +15,16 @@ pub enum Failure {
     InvalidField { field: String, problem: String },
     #[error(
         "the prompt has {}{prompt_tokens} tokens, but the context holds {max_context_tokens}, \
-         including at least one of output; shorten the prompt",
-        if *.counted { "" } else { "at least " }
+         including at least one of output; shorten the prompt to {} tokens or fewer",
+        if *.counted { "" } else { "at least " },
+        .max_context_tokens.saturating_sub(1)
     )]
     ContextLengthExceeded {
         prompt_tokens: usize,
         /// False when the prompt's size in bytes was enough to refuse it.
         counted: bool,
         max_context_tokens: usize,
+        shortfall: Shortfall,
     },
     #[error("model {asked:?} is not served here; ask for {served:?} or leave `model` out")]
     ModelNotFound { asked: String, served: String },
@@ -31,9 +33,12 @@ pub enum Failure {
     #[error("the queue is full with {max_queue} requests; retry shortly, or raise --max-queue")]
     QueueFull { max_queue: usize },
     #[error(
-        "the device has no memory left for a single token, so another process may be using it; retry later"
+        "another process has held the device's memory for all of --stall-timeout: the request needs {} bytes of \
+         KV cache and {} are left; retry later, or free the device",
+        .0.needed_bytes,
+        .0.available_bytes
     )]
-    OutOfMemory,
+    OutOfMemory(Shortfall),
     #[error("no worker is ready; `plimsoll status` says why")]
     NoWorker,
     #[error("the worker was lost ({0}); retry the request")]
@@ -44,6 +49,13 @@ pub enum Failure {
     NonFiniteLogits,
     #[error("internal error: {0}")]
     Internal(String),
+}
+
+/// The KV cache that a request needs, and the most that any worker has for it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Shortfall {
+    pub needed_bytes: u64,
+    pub available_bytes: u64,
 }
 
 impl Failure {
@@ -70,7 +82,7 @@ impl Failure {
         let Some(info) = status.get_details_error_info() else {
             return Self::WorkerLost(status.message().to_owned());
         };
-        [Self::OutOfMemory, Self::DeadlineExceeded, Self::NonFiniteLogits]
+        [Self::DeadlineExceeded, Self::NonFiniteLogits]
             .into_iter()
             .find(|failure| failure.reason() == info.reason)
             .unwrap_or_else(|| Self::Internal(format!("the worker said: {}", status.message())))
@@ -83,7 +95,7 @@ impl Failure {
             Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
             Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
             Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
-            Self::OutOfMemory => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
+            Self::OutOfMemory(_) => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
             Self::NoWorker => (Code::Unavailable, "NO_WORKER"),
             Self::WorkerLost(_) => (Code::Unavailable, "WORKER_LOST"),
             Self::DeadlineExceeded => (Code::DeadlineExceeded, "DEADLINE_EXCEEDED"),
@@ -92,12 +104,21 @@ impl Failure {
         }
     }
 
-    fn metadata(&self) -> HashMap<String, String> {
+    /// The numbers behind the message, for programs.
+    pub fn metadata(&self) -> HashMap<String, String> {
+        let bytes = |Shortfall { needed_bytes, available_bytes }| {
+            vec![("needed_bytes", needed_bytes.to_string()), ("available_bytes", available_bytes.to_string())]
+        };
         let pairs = match self {
-            Self::ContextLengthExceeded { prompt_tokens, max_context_tokens, .. } => vec![
-                ("prompt_tokens", prompt_tokens.to_string()),
-                ("max_context_tokens", max_context_tokens.to_string()),
-            ],
+            Self::ContextLengthExceeded { prompt_tokens, max_context_tokens, shortfall, .. } => {
+                let tokens = vec![
+                    ("prompt_tokens", prompt_tokens.to_string()),
+                    ("max_context_tokens", max_context_tokens.to_string()),
+                    ("max_prompt_tokens", max_context_tokens.saturating_sub(1).to_string()),
+                ];
+                [tokens, bytes(*shortfall)].concat()
+            }
+            Self::OutOfMemory(shortfall) => bytes(*shortfall),
             Self::ModelNotFound { served, .. } => vec![("served_model", served.clone())],
             Self::QueueFull { max_queue } => vec![("max_queue", max_queue.to_string())],
             _ => Vec::new(),
@@ -135,7 +156,7 @@ mod tests {
 
     #[test]
     fn a_workers_failure_crosses_the_wire() {
-        for failure in [Failure::OutOfMemory, Failure::DeadlineExceeded, Failure::NonFiniteLogits] {
+        for failure in [Failure::DeadlineExceeded, Failure::NonFiniteLogits] {
             assert_eq!(Failure::from_worker(&failure.clone().into()), failure);
         }
         assert_eq!(Failure::from_worker(&Status::unknown("reset")), Failure::WorkerLost("reset".into()));

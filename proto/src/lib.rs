@@ -2,7 +2,7 @@
 
 mod failure;
 
-pub use failure::Failure;
+pub use failure::{Failure, Shortfall};
 
 /// `plimsoll.v1`: what clients call.
 pub mod v1 {

@@ -3,21 +3,25 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
-use plimsoll_plan::units::Tokens;
-use plimsoll_proto::Failure;
-use tokio::sync::mpsc;
+use plimsoll_proto::{Failure, Shortfall};
+use tokio::{
+    sync::mpsc,
+    time::{self, Instant},
+};
 
-use crate::admission::{Admission, Placement, Refusal, RequestId};
+use crate::admission::{Admission, Demand, Placement, Refusal, RequestId};
 
-type Decision = Result<Placement, Refusal>;
+/// How often a waiting request looks at why it waits.
+const STALL_CHECK: Duration = Duration::from_millis(100);
 
 pub struct Gate(Mutex<State>);
 
 struct State {
     admission: Admission,
-    tickets: HashMap<RequestId, mpsc::Sender<Decision>>,
+    tickets: HashMap<RequestId, mpsc::Sender<Placement>>,
 }
 
 impl Gate {
@@ -39,13 +43,13 @@ impl Gate {
     }
 
     /// Queues a request.
-    pub fn enter(self: &Arc<Self>, prompt: Tokens) -> Result<Ticket, Failure> {
+    pub fn enter(self: &Arc<Self>, demand: Demand) -> Result<Ticket, Failure> {
         let mut state = self.lock();
-        let request = state.admission.enqueue(prompt)?;
-        let (sender, decisions) = mpsc::channel(1);
+        let request = state.admission.enqueue(demand)?;
+        let (sender, placements) = mpsc::channel(1);
         state.tickets.insert(request, sender);
         state.announce();
-        Ok(Ticket { gate: Arc::clone(self), request, decisions })
+        Ok(Ticket { gate: Arc::clone(self), request, demand, placements })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -55,9 +59,9 @@ impl Gate {
 
 impl State {
     fn announce(&mut self) {
-        for (request, decision) in self.admission.decide() {
-            // There is room: a request is decided again only after it has read the last decision.
-            let _ = self.tickets.get(&request).map(|ticket| ticket.try_send(decision));
+        for (request, placement) in self.admission.decide() {
+            // There is room: a request is placed again only after it has read the last placement.
+            let _ = self.tickets.get(&request).map(|ticket| ticket.try_send(placement));
         }
     }
 }
@@ -66,17 +70,36 @@ impl State {
 pub struct Ticket {
     gate: Arc<Gate>,
     request: RequestId,
-    decisions: mpsc::Receiver<Decision>,
+    demand: Demand,
+    placements: mpsc::Receiver<Placement>,
 }
 
 impl Ticket {
-    pub async fn placed(&mut self) -> Result<Placement, Failure> {
-        Ok(self.decisions.recv().await.unwrap_or(Err(Refusal::NoWorker))?)
+    /// Waits for as long as other requests are in the way, but only for `stall_timeout` while
+    /// no worker could run the request at all.
+    pub async fn placed(&mut self, stall_timeout: Duration) -> Result<Placement, Failure> {
+        let mut last_hopeful = Instant::now();
+        loop {
+            if let Ok(placement) = time::timeout(STALL_CHECK, self.placements.recv()).await {
+                return placement.ok_or(Failure::NoWorker);
+            }
+            match self.gate.read(|admission| admission.obstacle(self.demand)) {
+                None => last_hopeful = Instant::now(),
+                Some(obstacle) if last_hopeful.elapsed() >= stall_timeout => return Err(obstacle.into()),
+                Some(_) => {}
+            }
+        }
     }
 
-    /// Goes back to the queue, because the worker did not take the request.
-    pub fn requeue(&mut self) {
-        self.gate.update(|admission| admission.declined(self.request));
+    /// Goes back to the queue, because the worker did not take the request or handed it back.
+    pub fn requeue(&mut self, demand: Demand) {
+        self.demand = demand;
+        self.gate.update(|admission| admission.declined(self.request, demand));
+    }
+
+    /// The failure of a request that workers keep handing back.
+    pub fn out_of_memory(&self) -> Failure {
+        self.gate.read(|admission| admission.shortfall(self.demand)).into()
     }
 }
 
@@ -94,10 +117,17 @@ impl From<Refusal> for Failure {
         match refusal {
             Refusal::NoWorker => Self::NoWorker,
             Refusal::QueueFull { max_queue } => Self::QueueFull { max_queue },
-            Refusal::TooLong { prompt, max_context } => Self::ContextLengthExceeded {
+            Refusal::NoMemory { needed, available } => {
+                Self::OutOfMemory(Shortfall { needed_bytes: needed.0, available_bytes: available.0 })
+            }
+            Refusal::TooLong { prompt, largest } => Self::ContextLengthExceeded {
                 prompt_tokens: prompt.0,
                 counted: true,
-                max_context_tokens: max_context.0,
+                max_context_tokens: largest.max_context.0,
+                shortfall: Shortfall {
+                    needed_bytes: largest.bytes_to_run(prompt).0,
+                    available_bytes: largest.bytes_for(largest.max_context).0,
+                },
             },
         }
     }

@@ -4,13 +4,18 @@ use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use plimsoll_plan::units::Tokens;
-use plimsoll_proto::{Failure, v1::GetStatusResponse};
+use plimsoll_proto::{
+    Failure,
+    v1::{GetStatusResponse, WorkerStatus},
+};
 
 use crate::stream::{Finish, FinishReason};
 
 const REQUESTS: &str = "plimsoll_requests_total";
 const PROMPT_TOKENS: &str = "plimsoll_prompt_tokens_total";
 const GENERATED_TOKENS: &str = "plimsoll_generated_tokens_total";
+const CACHED_TOKENS: &str = "plimsoll_cached_tokens_total";
+const RECOVERIES: &str = "plimsoll_oom_recoveries_total";
 const PREEMPTIONS: &str = "plimsoll_preemptions_total";
 const QUEUE_WAIT: &str = "plimsoll_queue_wait_seconds";
 const FIRST_TOKEN: &str = "plimsoll_time_to_first_token_seconds";
@@ -24,13 +29,15 @@ pub fn describe() {
     describe_counter!(REQUESTS, "Generate requests that have ended, by outcome.");
     describe_counter!(PROMPT_TOKENS, "Prompt tokens of the requests that workers took.");
     describe_counter!(GENERATED_TOKENS, "Tokens generated.");
+    describe_counter!(CACHED_TOKENS, "Prompt tokens of finished requests that came from the prefix cache.");
+    describe_counter!(RECOVERIES, "Failed allocations that a worker recovered from.");
     describe_counter!(PREEMPTIONS, "Times that a sequence gave up its KV pages.");
     describe_histogram!(QUEUE_WAIT, "Time spent waiting for a worker with room.");
     describe_histogram!(FIRST_TOKEN, "Time from a request's arrival to its first token.");
     describe_gauge!(WAITING, "Requests in the queue.");
     describe_gauge!(RUNNING, "Requests placed on workers.");
     describe_gauge!(WORKER_READY, "1 if the worker takes requests.");
-    describe_gauge!(KV_USAGE, "The share of a worker's KV pages that are handed out.");
+    describe_gauge!(KV_USAGE, "The share of a worker's largest KV cache that running requests hold.");
     describe_gauge!(MEMORY, "A worker's device memory, by kind.");
 }
 
@@ -47,17 +54,28 @@ pub fn token_generated(first: Option<Duration>) {
     }
 }
 
-pub fn request_ended(ending: Result<&Finish, &Failure>) {
-    let outcome = match ending.map(|finish| &finish.reason) {
-        Ok(FinishReason::StopToken | FinishReason::StopString(_)) => "stop".to_owned(),
-        Ok(FinishReason::Length) => "length".to_owned(),
-        Err(failure) => failure.reason().to_lowercase(),
-    };
-    counter!(REQUESTS, "outcome" => outcome).increment(1);
+/// Counts a request exactly once: by its ending, or as cancelled if it is dropped without one.
+pub struct Tally(&'static str);
+
+impl Tally {
+    pub fn open() -> Self {
+        Self("cancelled")
+    }
+
+    pub fn close(mut self, ending: Result<&Finish, &Failure>) {
+        counter!(CACHED_TOKENS).increment(ending.map_or(0, |finish| finish.cached.0 as u64));
+        self.0 = match ending.map(|finish| &finish.reason) {
+            Ok(FinishReason::StopToken | FinishReason::StopString(_)) => "stop",
+            Ok(FinishReason::Length) => "length",
+            Err(failure) => failure.reason(),
+        };
+    }
 }
 
-pub fn request_cancelled() {
-    counter!(REQUESTS, "outcome" => "cancelled").increment(1);
+impl Drop for Tally {
+    fn drop(&mut self) {
+        counter!(REQUESTS, "outcome" => self.0.to_lowercase()).increment(1);
+    }
 }
 
 /// Sets the metrics that are read from state rather than counted. Call it before each scrape.
@@ -84,7 +102,10 @@ pub fn observe(status: &GetStatusResponse) {
     }
 }
 
-/// Counts what a worker has done between two of its reports.
-pub fn worker_reported(name: &str, new_preemptions: u64) {
-    counter!(PREEMPTIONS, "worker" => name.to_owned()).increment(new_preemptions);
+/// Counts what a worker has done between two of its reports. After a lost connection, `earlier` is all zeros.
+pub fn worker_reported(earlier: &WorkerStatus, now: &WorkerStatus) {
+    counter!(PREEMPTIONS, "worker" => now.name.clone())
+        .increment(now.preemptions.saturating_sub(earlier.preemptions));
+    counter!(RECOVERIES, "worker" => now.name.clone())
+        .increment(now.oom_recoveries.saturating_sub(earlier.oom_recoveries));
 }

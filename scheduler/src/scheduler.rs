@@ -1,19 +1,23 @@
 //! What the APIs call: the one path from a request to its events.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::Stream;
-use plimsoll_plan::units::Tokens;
+use plimsoll_plan::units::{Bytes, Tokens};
 use plimsoll_proto::{Failure, v1::GetStatusResponse};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
 
 use crate::{
+    admission::Demand,
     fleet::Fleet,
-    gate::{Gate, Ticket},
-    measures,
-    request::{Input, Model, Settings},
+    gate::Gate,
+    measures::Tally,
+    request::{CheckedSettings, Input, Model, Settings, TokenizerThreads},
     stream::{Event, Relay},
 };
+
+/// `Tokenize` is not bound by the context, but it must be by something.
+const MAX_TOKENIZED: Tokens = Tokens(1_000_000);
 
 /// A request to generate, whichever API it came through.
 pub struct Request {
@@ -21,46 +25,115 @@ pub struct Request {
     pub model: String,
     pub input: Input,
     pub settings: Settings,
-    pub deadline: Option<Instant>,
+}
+
+pub struct Estimate {
+    pub verdict: Verdict,
+    pub prompt: Tokens,
+    pub max_tokens: Tokens,
+    pub max_context: Tokens,
+    pub admission_bytes: Bytes,
+    pub max_bytes: Bytes,
+    pub waiting: usize,
+}
+
+pub enum Verdict {
+    RunsNow,
+    Waits,
+    Refused(Failure),
 }
 
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
     gate: Arc<Gate>,
-    max_queue: usize,
-    /// Bounds the requests that wait to be tokenized...
-    untokenized: Semaphore,
-    /// ...and those being tokenized.
-    tokenizers: Arc<Semaphore>,
+    tokenizers: TokenizerThreads,
+    stall_timeout: Duration,
 }
 
 impl Scheduler {
-    pub fn new(max_queue: usize) -> Self {
-        /// A burst that workers have room for must not be refused on its way to them.
-        const BURST: usize = 1024;
+    pub fn new(max_queue: usize, stall_timeout: Duration) -> Self {
         let gate = Arc::new(Gate::new(max_queue));
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             fleet: Arc::new(Fleet::new(Arc::clone(&gate))),
             gate,
-            max_queue,
-            untokenized: Semaphore::new(max_queue + BURST),
-            tokenizers: Arc::new(Semaphore::new(cores.max(2))),
+            tokenizers: TokenizerThreads::new(max_queue),
+            stall_timeout,
         }
     }
 
+    /// `request` is an error if its API could not read it, which is counted like any other refusal.
     pub async fn generate(
         &self,
-        request: Request,
+        request: Result<Request, Failure>,
+        deadline: Option<Instant>,
     ) -> Result<impl Stream<Item = Result<Event, Failure>> + use<>, Failure> {
-        let admitted = self.admit(request).await;
-        let (relay, ticket) = admitted.inspect_err(|failure| measures::request_ended(Err(failure)))?;
-        Ok(relay.spawn(ticket))
+        let (tally, arrived, stall_timeout) = (Tally::open(), Instant::now(), self.stall_timeout);
+        let admitted = async {
+            let (model, settings, input) = self.check(request?)?;
+            let prompt = self.prompt(&model, input).await?;
+            let ticket = self.gate.enter(Demand::of_prompt(Tokens(prompt.len())))?;
+            Ok((
+                Relay {
+                    fleet: Arc::clone(&self.fleet),
+                    model,
+                    prompt,
+                    settings,
+                    arrived,
+                    deadline,
+                    stall_timeout,
+                },
+                ticket,
+            ))
+        };
+        match admitted.await {
+            Ok((relay, ticket)) => Ok(relay.spawn(ticket, tally)),
+            Err(failure) => {
+                tally.close(Err(&failure));
+                Err(failure)
+            }
+        }
+    }
+
+    /// Takes every step that [`generate`](Self::generate) takes, but only rehearses admission.
+    pub async fn estimate(&self, request: Request) -> Result<Estimate, Failure> {
+        let (model, settings, input) = self.check(request)?;
+        let (prompt, refused) = match self.prompt(&model, input).await {
+            Ok(prompt) => (Tokens(prompt.len()), None),
+            Err(failure @ Failure::ContextLengthExceeded { prompt_tokens, .. }) => {
+                (Tokens(prompt_tokens), Some(failure))
+            }
+            Err(failure) => return Err(failure),
+        };
+        let (rehearsal, largest, waiting) = self.gate.read(|admission| {
+            (admission.rehearse(Demand::of_prompt(prompt)), admission.largest(), admission.waiting())
+        });
+        let capacity = rehearsal.ok().flatten().or(largest).ok_or(Failure::NoWorker)?;
+        let max_tokens = settings.max_tokens(prompt, capacity.max_context);
+        Ok(Estimate {
+            verdict: match refused.map_or(rehearsal.map_err(Failure::from), Err) {
+                Ok(Some(_)) => Verdict::RunsNow,
+                Ok(None) => Verdict::Waits,
+                Err(failure) => Verdict::Refused(failure),
+            },
+            prompt,
+            max_tokens,
+            max_context: capacity.max_context,
+            admission_bytes: capacity.bytes_to_run(prompt),
+            max_bytes: capacity.bytes_to_run(prompt).max(capacity.bytes_for(prompt + max_tokens)),
+            waiting,
+        })
     }
 
     pub async fn tokenize(&self, model: &str, input: Input) -> Result<Vec<u32>, Failure> {
         let model = self.model(model)?;
-        self.on_tokenizer_thread(move || model.tokenize(&input, |_| Ok(()))).await
+        let work = move |input: &Input| {
+            let too_many =
+                || Failure::invalid(input.field(), format!("has over {MAX_TOKENIZED}; tokenize it in parts"));
+            let within_limit = |count| if count <= MAX_TOKENIZED { Ok(()) } else { Err(too_many()) };
+            let ids = model.tokenize(input, within_limit)?;
+            within_limit(Tokens(ids.len())).map(|()| ids)
+        };
+        self.tokenizers.run(input, work).await
     }
 
     pub fn status(&self) -> GetStatusResponse {
@@ -76,24 +149,22 @@ impl Scheduler {
         }
     }
 
-    async fn admit(&self, request: Request) -> Result<(Relay, Ticket), Failure> {
-        let (Request { model, input, settings, deadline }, arrived) = (request, Instant::now());
-        let model = self.model(&model)?;
-        let settings = settings.check(&model, rand::random())?;
-        let tokenize = {
-            let (model, gate) = (Arc::clone(&model), Arc::clone(&self.gate));
-            move || {
-                let admissible = |fewest| {
-                    gate.read(|admission| admission.check(fewest))
-                        .map_err(|refusal| Failure::from(refusal).uncounted())
-                };
-                let prompt = model.tokenize(&input, admissible)?;
-                model.check_prompt(&input, &prompt).map(|()| prompt)
-            }
+    fn check(&self, request: Request) -> Result<(Arc<Model>, CheckedSettings, Input), Failure> {
+        let model = self.model(&request.model)?;
+        let settings = request.settings.check(&model, rand::random())?;
+        Ok((model, settings, request.input))
+    }
+
+    async fn prompt(&self, model: &Arc<Model>, input: Input) -> Result<Vec<u32>, Failure> {
+        let (model, gate) = (Arc::clone(model), Arc::clone(&self.gate));
+        let work = move |input: &Input| {
+            let check = |fewest| gate.read(|admission| admission.check(Demand::of_prompt(fewest)));
+            let prompt = model.tokenize(input, |fewest| {
+                check(fewest).map_err(|refusal| Failure::from(refusal).uncounted())
+            })?;
+            model.check_prompt(input, &prompt).map(|()| prompt)
         };
-        let prompt = self.on_tokenizer_thread(tokenize).await?;
-        let ticket = self.gate.enter(Tokens(prompt.len()))?;
-        Ok((Relay { fleet: Arc::clone(&self.fleet), model, prompt, settings, arrived, deadline }, ticket))
+        self.tokenizers.run(input, work).await
     }
 
     fn model(&self, name: &str) -> Result<Arc<Model>, Failure> {
@@ -105,18 +176,5 @@ impl Scheduler {
             asked: name.chars().take(200).collect(),
             served: model.name().to_owned(),
         })
-    }
-
-    /// Keeps templates and tokenizers off the threads that move other streams' tokens.
-    async fn on_tokenizer_thread(
-        &self,
-        work: impl FnOnce() -> Result<Vec<u32>, Failure> + Send + 'static,
-    ) -> Result<Vec<u32>, Failure> {
-        let _place =
-            self.untokenized.try_acquire().map_err(|_| Failure::QueueFull { max_queue: self.max_queue })?;
-        // The thread holds its permit, because it runs on even if the client leaves.
-        let thread = Arc::clone(&self.tokenizers).acquire_owned().await;
-        let result = tokio::task::spawn_blocking(move || (work(), thread).0).await;
-        result.map_err(|_| Failure::Internal("the tokenizer failed".to_owned()))?
     }
 }

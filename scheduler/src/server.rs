@@ -1,10 +1,10 @@
 //! Binds the ports, serves, and stops on a signal.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plimsoll_plan::units::Bytes;
+use plimsoll_plan::{options::duration, units::Bytes};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -31,6 +31,10 @@ pub struct ServerOptions {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     max_queue: u32,
 
+    /// How long a request may wait while another process holds the memory that it needs, or no worker is ready
+    #[arg(long, env = "PLIMSOLL_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    stall_timeout: Duration,
+
     /// The largest request
     #[arg(long, env = "PLIMSOLL_MAX_REQUEST_SIZE", value_name = "SIZE", default_value = "16MiB")]
     max_request_size: Bytes,
@@ -46,7 +50,7 @@ pub async fn run(
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let metrics = plimsoll_telemetry::start_metrics()?;
     measures::describe();
-    let scheduler = Arc::new(Scheduler::new(options.max_queue as usize));
+    let scheduler = Arc::new(Scheduler::new(options.max_queue as usize, options.stall_timeout));
     let (grpc_addr, http_addr) = (grpc.local_addr()?, http.local_addr()?);
     tracing::info!("listening for gRPC on {grpc_addr} and for HTTP on {http_addr}");
 

@@ -1,20 +1,24 @@
 //! Logs and metrics set-up for both binaries.
 
 use std::{
+    env,
     fmt::Display,
     io::{self, IsTerminal, Write},
     process::ExitCode,
 };
 
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// Histogram bounds in seconds, from one fast step to a long wait.
 const SECONDS: [f64; 14] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 
 /// Sends logs to standard error, filtered by `PLIMSOLL_LOG` in the syntax of `RUST_LOG`.
 pub fn start_logs() {
-    let filter = EnvFilter::try_from_env("PLIMSOLL_LOG").unwrap_or_else(|_| "warn,plimsoll=info".into());
+    // A bare level replaces the default. Anything else adds to it, so a typo cannot silence the log.
+    let asked = env::var("PLIMSOLL_LOG").unwrap_or_default();
+    let has_level = asked.split(',').any(|part| !part.is_empty() && part.parse::<LevelFilter>().is_ok());
+    let filter = EnvFilter::new(if has_level { asked } else { format!("warn,plimsoll=info,{asked}") });
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).log_internal_errors(false).init();
 }

@@ -95,6 +95,10 @@ async fn a_gated_revision_is_downloaded_once_and_then_works_offline() {
     assert_refused(hub.serve("--revision v2", &[]), "set HF_TOKEN").await;
     assert_refused(hub.serve("--revision v3", &[token]), "no such model or revision").await;
 
+    assert_refused(hub.serve("--revision v2 --memory-limit 1MiB", &[token]), "its weights were not fetched")
+        .await;
+    assert!(!hub.take_requests().iter().any(|line| line.contains("safetensors")));
+
     let server = Server::start(&mut hub.serve("--revision v2", &[token])).await.ready().await;
     assert_eq!(server.status().await.model, "acme/ragged");
     assert!(!server.process.log().contains("hf_secret"));

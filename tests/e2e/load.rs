@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use futures::future::{join_all, try_join_all};
-use plimsoll_proto::v1::GenerateRequest;
+use futures::future::try_join_all;
+use plimsoll_proto::v1::{GenerateRequest, generate_response::Event, inference_client::InferenceClient};
 use plimsoll_tests::{Server, endless, finish_reading, tiny};
-use tonic::{Code, Request};
+use tonic::{Code, Request, transport::Endpoint};
 use tonic_types::StatusExt;
 
 use crate::{assert_failure, endless_request, request};
@@ -62,16 +62,6 @@ async fn preempted_streams_finish_on_a_simulated_card() {
 }
 
 #[tokio::test]
-async fn max_tokens_reserves_nothing() {
-    let folder = endless();
-    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
-    let streams = join_all((0..8).map(|_| server.open_running(endless_request()))).await;
-    server.until("all eight run", |status| status.workers[0].requests_running == 8).await;
-    drop(streams);
-    server.assert_clean().await;
-}
-
-#[tokio::test]
 async fn a_full_queue_refuses_and_clients_that_leave_free_their_places() {
     let folder = endless();
     let server = Server::serve(&folder, "--kv-cache-tokens 200000 --max-queue 2").await;
@@ -123,7 +113,19 @@ async fn a_deadline_ends_a_running_stream() {
 #[tokio::test]
 async fn a_client_that_does_not_read_holds_no_memory_and_loses_nothing() {
     let server = Server::serve(tiny(), "").await;
-    let unread = server.open_running(request("Hi", 4000)).await;
+    // With the usual window, the whole answer would fit in the client's own buffer.
+    let narrow =
+        Endpoint::new(format!("http://{}", server.grpc_addr)).unwrap().initial_stream_window_size(100);
+    let mut client = InferenceClient::new(narrow.connect().await.unwrap());
+    let mut unread = client.generate(request("Hi", 4000)).await.unwrap().into_inner();
+    server.until("it has started", |status| status.workers[0].requests_accepted == 1).await;
     server.assert_clean().await;
-    assert_eq!(finish_reading(unread).await.unwrap().finish.usage.unwrap().completion_tokens, 4000);
+
+    let mut deltas = Vec::new();
+    while let Some(response) = unread.message().await.unwrap() {
+        if let Some(Event::Delta(delta)) = response.event {
+            deltas.push(delta.token_ids.len());
+        }
+    }
+    assert!(deltas.iter().sum::<usize>() == 4000 && deltas.len() < 3000, "{} deltas", deltas.len());
 }

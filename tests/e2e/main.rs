@@ -5,11 +5,16 @@ mod command_line;
 mod endpoints;
 mod hub;
 mod load;
+mod memory;
 mod processes;
 mod requests;
 mod smollm2;
+mod soak;
+
+use std::path::Path;
 
 use plimsoll_proto::v1::GenerateRequest;
+use plimsoll_tests::{Process, Server, command};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -26,6 +31,22 @@ fn request(prompt: &str, tokens: i32) -> GenerateRequest {
 /// For the `endless` model.
 fn endless_request() -> GenerateRequest {
     request("On and on", i32::MAX)
+}
+
+/// A worker on its own, and its address. The device is the CPU unless `flags` say otherwise.
+async fn worker(model: &Path, flags: &str) -> (Process, String) {
+    let process = Process::start(
+        command(&format!("plimsoll-worker --listen 127.0.0.1:0 {flags}"))
+            .env("PLIMSOLL_DEVICE", "cpu")
+            .arg("--model")
+            .arg(model),
+    );
+    let port = process.logged("127.0.0.1:").await;
+    (process, format!("127.0.0.1:{port}"))
+}
+
+async fn scheduler(workers: &str) -> Server {
+    Server::start(&mut command(&format!("plimsoll scheduler --workers {workers}"))).await
 }
 
 #[track_caller]

@@ -13,21 +13,7 @@ use plimsoll_tests::{
 use rustix::process::Signal;
 use tonic::Code;
 
-use crate::{assert_failure, endless_request, request};
-
-async fn worker(model: &Path, flags: &str) -> (Process, String) {
-    let process = Process::start(
-        command(&format!("plimsoll-worker --device cpu --listen 127.0.0.1:0 {flags}"))
-            .arg("--model")
-            .arg(model),
-    );
-    let port = process.logged("127.0.0.1:").await;
-    (process, format!("127.0.0.1:{port}"))
-}
-
-async fn scheduler(workers: &str) -> Server {
-    Server::start(&mut command(&format!("plimsoll scheduler --workers {workers}"))).await
-}
+use crate::{assert_failure, endless_request, request, scheduler, worker};
 
 #[tokio::test]
 async fn no_worker_outlives_serve_however_it_ends() {
@@ -56,6 +42,24 @@ async fn a_killed_worker_fails_its_stream_once_and_is_restarted() {
     assert_failure(&finish_reading(stream).await.unwrap_err(), Code::Unavailable, "WORKER_LOST");
     server.until("a new worker is ready", |status| status.ready && status.workers[0].pid != pid).await;
     server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_restart_that_fails_is_tried_again_and_the_queue_waits_for_it() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 200000").await;
+    let ids =
+        |count: usize| plimsoll_proto::v1::GenerateRequest { token_ids: vec![7; count], ..request("", 1) };
+    let (_running, pid) = (server.open(ids(199_000)).await.unwrap(), server.status().await.workers[0].pid);
+    let disturb = async {
+        server.until("one waits", |status| status.requests_waiting == 1).await;
+        let (weights, hidden) = (folder.path().join("model.safetensors"), folder.path().join("hidden"));
+        fs::rename(&weights, &hidden).unwrap();
+        signal(pid, Signal::KILL);
+        server.process.logged("its last start failed").await;
+        fs::rename(&hidden, &weights).unwrap();
+    };
+    assert_eq!(tokio::join!(biased; server.generate(ids(2000)), disturb).0.unwrap().token_ids.len(), 1);
 }
 
 #[tokio::test]
@@ -97,8 +101,8 @@ async fn auto_says_what_it_chose() {
 #[tokio::test]
 async fn two_schedulers_share_a_worker_and_need_no_model_files() {
     // Larger than one gRPC message.
-    let tokenizer = fs::read_to_string(tiny().join("tokenizer.json")).unwrap() + &" ".repeat(9 << 20);
-    let folder = tiny_with(&[("tokenizer.json", tokenizer.as_bytes())]);
+    let template = format!("{{# {} #}}", "x".repeat(9 << 20));
+    let folder = tiny_with(&[("chat_template.jinja", template.as_bytes())]);
     let (_worker, address) = worker(folder.path(), "--kv-cache-tokens 256").await;
     drop(folder);
     let servers = [scheduler(&address).await.ready().await, scheduler(&address).await.ready().await];

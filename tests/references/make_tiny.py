@@ -1,6 +1,7 @@
 """Write the tiny random checkpoints in ../models, and what transformers computes for them.
 
 tiny.json has the logits after a 300-token prompt for each checkpoint and RoPE scaling.
+sentencepiece.json has the ids that an old-style Llama tokenizer gives under several configs.
 templates.json has chat templates, each with the text that transformers renders.
 
 Run with `make references`.
@@ -8,12 +9,13 @@ Run with `make references`.
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 HERE = Path(__file__).parent
 MODELS = HERE.parent / "models"
@@ -59,6 +61,9 @@ TEMPLATES = [
     "{% if m.content.startswith('Say') %}{% set seen.user = true %}{% break %}{% endif %}{{ loop.index0 }}"
     "{% endfor %}{{ seen.user }} {{ tools }} {{ tools is none }} {{ missing }}{{ missing is defined }}",
     "{% for m in messages %}\r\n{{ m.role | capitalize }}:\r\n{% endfor %}\r\n",
+    "{{ tools is iterable }} {{ 'a' is sequence }} {{ messages is iterable }} {{ 1 is sequence }} "
+    "{% set c = messages[2].content %}{{ c.rsplit('think', 1)[0] }} {{ c.partition('>')[2] }} "
+    "{{ c.rpartition('?')[2] }} {{ c.removeprefix('<think>').removesuffix('ne') }} {{ c.index('o') }}",
 ]
 
 
@@ -94,6 +99,33 @@ def record(name: str, scaling: dict[str, Any]) -> dict[str, Any]:
     return {"model": name, "rope_parameters": rope, "logits": [round(value, 5) for value in logits.tolist()]}
 
 
+def record_sentencepiece() -> None:
+    words = ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "H", "i", "[", "Hi", "▁Hi"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    model = tokenizers.models.BPE(vocabulary, [("H", "i"), ("▁", "Hi")], byte_fallback=True)
+    inner = tokenizers.Tokenizer(model)
+    spaces = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    inner.normalizer = tokenizers.normalizers.Sequence(spaces)
+    inner.add_special_tokens([tokenizers.AddedToken(word, normalized=True) for word in words[:3]])
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    texts = ["Hi Hi", " Hi", "<s>[Hi</s>\nHi</s><s>Hi", "<s>Hi <|x|>Hi"]
+    added = {"10": {"content": "<|x|>", "special": True, "normalized": False}}
+    amendments: list[dict[str, Any]] = [
+        {},
+        {"legacy": True},
+        {"add_prefix_space": False},
+        {"added_tokens_decoder": added},
+    ]
+    cases = []
+    for amendment in amendments:
+        config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"} | amendment
+        with tempfile.TemporaryDirectory() as folder:
+            inner.save(f"{folder}/tokenizer.json")
+            Path(folder, "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
+            cases.append({"config": config, "ids": AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]})
+    write_json("sentencepiece.json", {"tokenizer": json.loads(inner.to_str()), "texts": texts}, cases)
+
+
 def write_json(name: str, head: dict[str, Any], cases: list[dict[str, Any]]) -> None:
     lines = ",\n".join(json.dumps(case) for case in cases)
     (HERE / name).write_text(f'{json.dumps(head)[:-1]}, "cases": [\n{lines}\n]}}\n', encoding="utf-8")
@@ -111,6 +143,7 @@ def main() -> None:
     cases = [record("tiny", scaling) for scaling in SCALINGS] + [record("ragged", SCALINGS[0])]
     write_json("tiny.json", {"prompt_ids": PROMPT}, cases)
 
+    record_sentencepiece()
     tokenizer = byte_tokenizer()
     options = {"tokenize": False, "add_generation_prompt": True}
     rendered = [

@@ -1,6 +1,7 @@
 //! Starts the real binaries, which `make test` has built, and talks to them as a client would.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "this is test code")]
 
+mod neighbour;
 mod process;
 mod server;
 
@@ -10,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use neighbour::Neighbour;
 pub use process::{Process, command, is_alive, signal};
 pub use server::{Generation, Server, finish_reading};
 use tempfile::TempDir;

@@ -1,6 +1,6 @@
 //! A running scheduler on free ports, and its clients.
 
-use std::{path::Path, process::Command};
+use std::{path::Path, process::Command, time::Instant};
 
 use plimsoll_proto::v1::{
     Finish, GenerateRequest, GenerateResponse, GetStatusRequest, GetStatusResponse, Start,
@@ -24,6 +24,8 @@ pub struct Generation {
     pub text: String,
     pub token_ids: Vec<i32>,
     pub finish: Finish,
+    pub first_delta: Option<Instant>,
+    pub ended: Option<Instant>,
 }
 
 impl Server {
@@ -120,12 +122,13 @@ pub async fn finish_reading(mut events: Streaming<GenerateResponse>) -> Result<G
     loop {
         match events.message().await?.expect("the stream closed without a finish").event {
             Some(Event::Delta(delta)) => {
+                generation.first_delta.get_or_insert_with(Instant::now);
                 generation.text += &delta.text;
                 generation.token_ids.extend(delta.token_ids);
             }
             Some(Event::Finish(finish)) => {
                 assert_eq!(events.message().await?, None);
-                return Ok(Generation { finish, ..generation });
+                return Ok(Generation { finish, ended: Some(Instant::now()), ..generation });
             }
             other => panic!("{other:?} in mid-stream"),
         }

@@ -9,6 +9,7 @@ pub mod service;
 
 mod error;
 mod model;
+mod scalar;
 mod weights;
 
 pub use error::{Error, Result};

@@ -4,19 +4,21 @@ use std::{
     io::{self, Write},
     process::ExitCode,
     sync::{Arc, mpsc},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use plimsoll_plan::{
     device::DeviceChoice,
+    headers::Headers,
     options::{EngineOptions, ModelOptions},
     source,
     text::TextFiles,
 };
 use plimsoll_worker::{
     device::{self, Device},
-    engine::{Engine, runner::Runner},
+    engine::{Engine, runner::Runner, start},
     service::{Identity, Service},
 };
 use rustix::process::{self, Pid, Signal};
@@ -38,6 +40,10 @@ struct Args {
     /// auto, cpu, cuda:N, or a simulated card such as sim:4GiB or sim:4GiB@7.5
     #[arg(long, env = "PLIMSOLL_DEVICE", default_value = "auto")]
     device: DeviceChoice,
+
+    /// Only check, from config.json, that the model would fit the device
+    #[arg(long, hide = true)]
+    check: bool,
 
     /// Die with the parent process, which has this id
     #[arg(long, hide = true)]
@@ -77,17 +83,23 @@ fn run(args: Args) -> Result<()> {
         die_with(parent)?;
     }
     let model = args.model.context("--model is required")?;
-    let device = Device::open(args.device, args.engine.memory_limit)?;
+    let mut device = Device::open(args.device, &args.engine)?;
     let _span = tracing::info_span!("worker", device = %device.name).entered();
-    tch::set_num_threads(args.engine.threads.map_or_else(default_threads, i32::from));
 
     // The network needs little, and the cores belong to the step loop.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let listener = runtime.block_on(TcpListener::bind(&args.listen));
     let listener = listener.with_context(|| format!("cannot listen on {} (--listen)", args.listen))?;
+    let folder = runtime.block_on(source::locate_config(&model))?;
+    if args.check || !Headers::are_in(&folder) {
+        start::check_fit(&mut device, &folder, &args.engine.plan)?;
+    }
+    if args.check {
+        return Ok(());
+    }
     let folder = runtime.block_on(source::locate(&model))?;
     let text = TextFiles::read(&folder)?;
-    let runner = Runner::load(device, &folder, &args.engine)?;
+    let runner = start::load(device, &folder, &args.engine.plan)?;
     announce(model.name(), &runner);
 
     let (inbox, jobs) = mpsc::sync_channel(INBOX_SIZE);
@@ -95,7 +107,8 @@ fn run(args: Args) -> Result<()> {
     let service = Service { identity: Arc::new(Identity::new(model.name(), text, &runner)), inbox, reports };
     writeln!(io::stdout(), "{}", listener.local_addr()?)?;
     let server = runtime.spawn(service.serve(listener));
-    Engine::new(runner).run(&jobs, |report| drop(publisher.send_replace(Some(report))))?;
+    let engine = Engine::new(runner, &args.engine, Instant::now())?;
+    engine.run(&jobs, |report| drop(publisher.send_replace(Some(report)))).context("the device failed")?;
     Ok(runtime.block_on(server)??)
 }
 
@@ -106,19 +119,13 @@ fn die_with(parent: i32) -> Result<()> {
     Ok(())
 }
 
-/// libtorch counts physical cores, but does not know of a container's CPU quota.
-fn default_threads() -> i32 {
-    let allowed = std::thread::available_parallelism().map_or(1, |count| count.get() as i32);
-    tch::get_num_threads().min(allowed)
-}
-
 fn announce(name: &str, runner: &Runner) {
     let Runner { plan, config, dtype, .. } = runner;
     tracing::info!("loaded {name} in {dtype} on backend {}", runner.backend_name());
-    tracing::info!("memory plan: {} of {} ({plan})", plan.peak(), plan.limit);
+    tracing::info!("memory plan: at most {} of {} ({plan})", plan.peak(), plan.room.limit);
     if plan.max_context < config.max_positions {
         tracing::warn!(
-            "the KV cache limits the context to {}; the model allows {}",
+            "the context is limited to {}; the model allows {}",
             plan.max_context,
             config.max_positions
         );

@@ -2,17 +2,44 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_plan::units::{PageSize, Pages, Tokens};
+use plimsoll_plan::units::{Bytes, PageSize, Pages, Tokens};
 
 /// A booking of room on a worker. It is never used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LeaseId(pub u64);
 
+/// What a request asks of a worker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Demand {
+    /// The tokens that it has now.
+    pub tokens: Tokens,
+    /// The context that the worker must guarantee.
+    pub context: Tokens,
+}
+
+impl Demand {
+    /// A new request needs room for one token of output. Its limit is set by the worker that takes it.
+    pub fn of_prompt(tokens: Tokens) -> Self {
+        Self { tokens, context: tokens + Tokens(1) }
+    }
+}
+
 /// What never changes about a worker.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Capacity {
     pub page_size: PageSize,
+    pub page_bytes: Bytes,
     pub max_context: Tokens,
+}
+
+impl Capacity {
+    pub fn bytes_for(&self, tokens: Tokens) -> Bytes {
+        self.page_bytes * self.page_size.pages_for(tokens).0
+    }
+
+    pub fn bytes_to_run(&self, tokens: Tokens) -> Bytes {
+        self.page_bytes * self.page_size.pages_to_run(tokens).0
+    }
 }
 
 /// A worker's room at one moment, with every lease that it held then already taken off.
@@ -21,10 +48,12 @@ pub struct Report {
     pub serial: u64,
     pub spare_pages: Pages,
     pub spare_sequences: usize,
+    /// What `spare_pages` would be with no leases.
+    pub usable_pages: Pages,
     pub leases: Vec<LeaseId>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Ledger {
     pub capacity: Capacity,
     report: Report,
@@ -50,15 +79,15 @@ impl Ledger {
         self.doubted = false;
     }
 
-    /// Whether the worker could ever run this prompt, with room for one token of output.
-    pub fn could_run(&self, prompt: Tokens) -> bool {
-        prompt < self.capacity.max_context
+    /// Whether the request will fit once the worker's sequences have ended.
+    pub fn could_run(&self, demand: Demand) -> bool {
+        demand.context <= self.capacity.max_context && self.pages(demand) <= self.report.usable_pages
     }
 
-    pub fn has_room_for(&self, prompt: Tokens) -> bool {
+    pub fn has_room_for(&self, demand: Demand) -> bool {
         !self.doubted
             && self.unseen.len() < self.report.spare_sequences
-            && self.capacity.page_size.pages_to_run(prompt) <= self.spare_pages()
+            && self.pages(demand) <= self.spare_pages()
     }
 
     /// The sequences on the worker or on their way to it.
@@ -70,8 +99,12 @@ impl Ledger {
         self.capacity.page_size.tokens_in(self.spare_pages())
     }
 
-    pub fn book(&mut self, lease: LeaseId, prompt: Tokens) {
-        self.unseen.insert(lease, self.capacity.page_size.pages_to_run(prompt));
+    pub fn usable_bytes(&self) -> Bytes {
+        self.capacity.page_bytes * self.report.usable_pages.0
+    }
+
+    pub fn book(&mut self, lease: LeaseId, demand: Demand) {
+        self.unseen.insert(lease, self.pages(demand));
     }
 
     /// If a report has seen the lease, its pages come back with a later report.
@@ -81,6 +114,10 @@ impl Ledger {
 
     pub fn doubt(&mut self) {
         self.doubted = true;
+    }
+
+    fn pages(&self, demand: Demand) -> Pages {
+        self.capacity.page_size.pages_to_run(demand.tokens)
     }
 
     fn spare_pages(&self) -> Pages {

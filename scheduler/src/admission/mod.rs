@@ -7,10 +7,10 @@ mod tests;
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use plimsoll_plan::units::Tokens;
+use plimsoll_plan::units::{Bytes, Tokens};
 
 use self::ledger::Ledger;
-pub use self::ledger::{Capacity, LeaseId, Report};
+pub use self::ledger::{Capacity, Demand, LeaseId, Report};
 
 /// Later requests have higher ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,16 +29,17 @@ pub struct Placement {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
     NoWorker,
-    TooLong { prompt: Tokens, max_context: Tokens },
+    TooLong { prompt: Tokens, largest: Capacity },
+    NoMemory { needed: Bytes, available: Bytes },
     QueueFull { max_queue: usize },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Admission {
     workers: BTreeMap<WorkerId, Ledger>,
-    /// Prompt lengths, oldest request first.
-    waiting: BTreeMap<RequestId, Tokens>,
-    running: BTreeMap<RequestId, (Tokens, Placement)>,
+    /// Oldest first.
+    waiting: BTreeMap<RequestId, Demand>,
+    running: BTreeMap<RequestId, Placement>,
     max_queue: usize,
     next_request: u64,
     next_lease: u64,
@@ -73,76 +74,104 @@ impl Admission {
         self.workers.remove(&worker);
     }
 
-    /// Whether any worker could run a prompt of this length, once it has room.
-    pub fn check(&self, prompt: Tokens) -> Result<(), Refusal> {
-        match self.workers.values().max_by_key(|ledger| ledger.capacity.max_context) {
-            None => Err(Refusal::NoWorker),
-            Some(largest) if largest.could_run(prompt) => Ok(()),
-            Some(largest) => Err(Refusal::TooLong { prompt, max_context: largest.capacity.max_context }),
+    /// The worker with the longest context.
+    pub fn largest(&self) -> Option<Capacity> {
+        self.workers.values().map(|ledger| ledger.capacity).max_by_key(|capacity| capacity.max_context)
+    }
+
+    /// Whether any worker guarantees the context that a request needs.
+    pub fn check(&self, demand: Demand) -> Result<(), Refusal> {
+        match self.largest().ok_or(Refusal::NoWorker)? {
+            largest if demand.context <= largest.max_context => Ok(()),
+            largest => Err(Refusal::TooLong { prompt: demand.tokens, largest }),
         }
     }
 
-    pub fn enqueue(&mut self, prompt: Tokens) -> Result<RequestId, Refusal> {
-        self.check(prompt)?;
+    /// What keeps a waiting request from running, other than the requests before it.
+    pub fn obstacle(&self, demand: Demand) -> Option<Refusal> {
+        (!self.workers.values().any(|ledger| ledger.could_run(demand))).then(|| self.shortfall(demand))
+    }
+
+    /// The numbers of the worker that comes nearest to having memory for a request.
+    pub fn shortfall(&self, demand: Demand) -> Refusal {
+        let long_enough =
+            self.workers.values().filter(|ledger| demand.context <= ledger.capacity.max_context);
+        long_enough.max_by_key(|ledger| ledger.usable_bytes()).map_or(Refusal::NoWorker, |ledger| {
+            Refusal::NoMemory {
+                needed: ledger.capacity.bytes_to_run(demand.tokens),
+                available: ledger.usable_bytes(),
+            }
+        })
+    }
+
+    pub fn enqueue(&mut self, demand: Demand) -> Result<RequestId, Refusal> {
+        self.check(demand)?;
         if self.waiting.len() >= self.max_queue {
             return Err(Refusal::QueueFull { max_queue: self.max_queue });
         }
         self.next_request += 1;
-        self.waiting.insert(RequestId(self.next_request), prompt);
+        self.waiting.insert(RequestId(self.next_request), demand);
         Ok(RequestId(self.next_request))
     }
 
-    /// The worker did not take the request, which gets its old place in the queue back.
-    pub fn declined(&mut self, request: RequestId) {
-        let Some((prompt, placement)) = self.running.remove(&request) else { return };
-        if let Some(ledger) = self.workers.get_mut(&placement.worker) {
-            ledger.release(placement.lease);
+    /// What would become of a request that came now: the worker that would take it, or `None` if
+    /// it would wait. It is found by admitting the request to a copy.
+    pub fn rehearse(&self, demand: Demand) -> Result<Option<Capacity>, Refusal> {
+        let mut copy = self.clone();
+        let request = copy.enqueue(demand)?;
+        let placement = copy.decide().into_iter().find(|(placed, _)| *placed == request);
+        Ok(placement.and_then(|(_, placement)| Some(self.workers.get(&placement.worker)?.capacity)))
+    }
+
+    /// The worker did not take the request, or handed it back. It gets its old place in the queue.
+    pub fn declined(&mut self, request: RequestId, demand: Demand) {
+        if let Some(ledger) = self.release(request) {
             ledger.doubt();
         }
-        self.waiting.insert(request, prompt);
+        self.waiting.insert(request, demand);
     }
 
     /// The request is over, whether it was waiting or running.
     pub fn ended(&mut self, request: RequestId) {
         self.waiting.remove(&request);
-        if let Some((_, placement)) = self.running.remove(&request)
-            && let Some(ledger) = self.workers.get_mut(&placement.worker)
-        {
-            ledger.release(placement.lease);
-        }
+        self.release(request);
     }
 
-    /// Places each request that can start now on the least loaded worker with room, and refuses
-    /// those whose last possible worker has left.
+    fn release(&mut self, request: RequestId) -> Option<&mut Ledger> {
+        let placement = self.running.remove(&request)?;
+        let ledger = self.workers.get_mut(&placement.worker)?;
+        ledger.release(placement.lease);
+        Some(ledger)
+    }
+
+    /// Places each request that can start now on the least loaded worker with room.
     ///
     /// A request that must wait closes every worker that could run it to later requests. Those
     /// workers therefore drain until it fits, and nothing starves.
-    pub fn decide(&mut self) -> Vec<(RequestId, Result<Placement, Refusal>)> {
-        let mut decisions = Vec::new();
-        // Workers with a longer context than this are closed.
-        let mut shortest_stuck = Tokens(usize::MAX);
-        for (&request, &prompt) in &self.waiting {
-            if let Err(refusal) = self.check(prompt) {
-                decisions.push((request, Err(refusal)));
-                continue;
+    pub fn decide(&mut self) -> Vec<(RequestId, Placement)> {
+        let mut open: Vec<_> = self.workers.iter_mut().collect();
+        let mut placements = Vec::new();
+        for (&request, &demand) in &self.waiting {
+            if open.is_empty() {
+                break;
             }
-            let open = self.workers.iter_mut().filter(|(_, ledger)| !ledger.could_run(shortest_stuck));
-            let roomy = open.filter(|(_, ledger)| ledger.could_run(prompt) && ledger.has_room_for(prompt));
-            let Some((&worker, ledger)) =
+            let roomy =
+                open.iter_mut().filter(|(_, ledger)| ledger.could_run(demand) && ledger.has_room_for(demand));
+            let Some((worker, ledger)) =
                 roomy.min_by_key(|(_, ledger)| (ledger.load(), Reverse(ledger.spare_tokens())))
             else {
-                shortest_stuck = shortest_stuck.min(prompt);
+                open.retain(|(_, ledger)| !ledger.could_run(demand));
                 continue;
             };
             self.next_lease = self.next_lease.wrapping_add(1);
-            let placement = Placement { worker, lease: LeaseId(self.next_lease) };
-            ledger.book(placement.lease, prompt);
-            self.running.insert(request, (prompt, placement));
-            decisions.push((request, Ok(placement)));
+            let placement = Placement { worker: **worker, lease: LeaseId(self.next_lease) };
+            ledger.book(placement.lease, demand);
+            placements.push((request, placement));
         }
-        for (request, _) in &decisions {
-            self.waiting.remove(request);
+        for &(request, placement) in &placements {
+            self.waiting.remove(&request);
+            self.running.insert(request, placement);
         }
-        decisions
+        placements
     }
 }

@@ -10,6 +10,10 @@ use super::*;
 const PAGE: PageSize = PageSize::SMALL;
 const MAX_QUEUE: usize = 12;
 
+fn demand(prompt: usize) -> Demand {
+    Demand::of_prompt(Tokens(prompt))
+}
+
 struct Worker {
     pages: Pages,
     sequences: usize,
@@ -23,6 +27,7 @@ impl Worker {
         Report {
             serial: self.reports,
             spare_pages: self.pages.saturating_sub(self.held.values().copied().sum()),
+            usable_pages: self.pages,
             spare_sequences: self.sequences - self.held.len(),
             leases: self.held.keys().copied().collect(),
         }
@@ -98,7 +103,11 @@ impl World {
         let mut workers = Vec::new();
         for (id, &(pages, sequences)) in (0..).zip(sizes) {
             let mut worker = Worker { pages: Pages(pages), sequences, held: BTreeMap::new(), reports: 0 };
-            let capacity = Capacity { page_size: PAGE, max_context: PAGE.tokens_in(worker.pages) };
+            let capacity = Capacity {
+                page_size: PAGE,
+                page_bytes: Bytes(100),
+                max_context: PAGE.tokens_in(worker.pages),
+            };
             admission.worker_joined(WorkerId(id), capacity, worker.report());
             workers.push(worker);
         }
@@ -107,16 +116,18 @@ impl World {
     }
 
     fn arrive(&mut self, prompt: usize) -> Option<RequestId> {
-        let request = self.admission.enqueue(Tokens(prompt)).ok()?;
+        let foreseen = self.admission.rehearse(demand(prompt));
+        let request = self.admission.enqueue(demand(prompt));
+        assert_eq!(request.err(), foreseen.err());
+        let request = request.ok()?;
         self.prompts.insert(request, Tokens(prompt));
         self.decide();
+        assert_eq!(self.admission.running.contains_key(&request), foreseen.unwrap().is_some());
         Some(request)
     }
 
     fn decide(&mut self) {
-        self.sent.extend(
-            self.admission.decide().into_iter().map(|(request, decision)| (request, decision.unwrap())),
-        );
+        self.sent.extend(self.admission.decide());
     }
 
     fn deliver(&mut self, (request, placement): (RequestId, Placement)) {
@@ -127,7 +138,7 @@ impl World {
             self.running.push((Some(request), placement));
         } else {
             self.declines += 1;
-            self.admission.declined(request);
+            self.admission.declined(request, Demand::of_prompt(self.prompts[&request]));
         }
     }
 
@@ -278,21 +289,50 @@ fn a_waiting_request_leaves_open_the_workers_that_it_cannot_use() {
 fn a_worker_that_declined_is_left_alone_until_it_reports_again() {
     let mut world = World::new(&[(10, 9)]);
     let request = world.arrive(5).unwrap();
-    world.admission.declined(request);
+    world.admission.declined(request, demand(5));
     assert_eq!(world.admission.decide(), []);
     world.admission.worker_reported(WorkerId(0), world.workers[0].report());
     assert_eq!(world.admission.decide().len(), 1);
 }
 
 #[test]
-fn refusals_come_at_once_and_when_the_last_worker_leaves() {
+fn refusals_come_at_once() {
     let mut world = World::new(&[(1, 1)]);
-    let too_long = Refusal::TooLong { prompt: Tokens(16), max_context: Tokens(16) };
-    assert_eq!(world.admission.enqueue(Tokens(16)), Err(too_long));
+    let largest = world.admission.largest().unwrap();
+    assert_eq!(world.admission.enqueue(demand(16)), Err(Refusal::TooLong { prompt: Tokens(16), largest }));
     (0..=MAX_QUEUE).for_each(|_| _ = world.arrive(15).unwrap());
-    assert_eq!(world.admission.enqueue(Tokens(1)), Err(Refusal::QueueFull { max_queue: MAX_QUEUE }));
+    assert_eq!(world.admission.enqueue(demand(1)), Err(Refusal::QueueFull { max_queue: MAX_QUEUE }));
+    assert_eq!(world.admission.obstacle(demand(15)), None);
 
     world.admission.worker_left(WorkerId(0));
-    let decisions: Vec<_> = world.admission.decide().into_iter().map(|(_, decision)| decision).collect();
-    assert_eq!(decisions, [Err(Refusal::NoWorker); MAX_QUEUE]);
+    assert_eq!(world.admission.enqueue(demand(1)), Err(Refusal::NoWorker));
+    assert_eq!(
+        (world.admission.obstacle(demand(15)), world.admission.waiting()),
+        (Some(Refusal::NoWorker), MAX_QUEUE)
+    );
+}
+
+#[test]
+fn a_request_that_a_neighbour_keeps_out_does_not_hold_up_smaller_ones() {
+    let mut world = World::new(&[(10, 9)]);
+    world.workers[0].pages = Pages(3);
+    world.round();
+    let [large, small] = [100, 5].map(|prompt| world.arrive(prompt).unwrap());
+    assert!(world.admission.running.keys().eq([&small]));
+    let shortfall = Refusal::NoMemory { needed: Bytes(700), available: Bytes(300) };
+    assert_eq!(world.admission.obstacle(demand(100)), Some(shortfall));
+
+    world.workers[0].pages = Pages(10);
+    world.round();
+    assert!(world.started.contains(&large));
+}
+
+#[test]
+fn a_stream_that_is_handed_back_keeps_the_context_that_it_was_promised() {
+    let mut world = World::new(&[(10, 9), (4, 9)]);
+    let request = world.arrive(5).unwrap();
+    world.admission.declined(request, Demand { tokens: Tokens(20), context: Tokens(160) });
+    assert_eq!(world.admission.decide(), []);
+    world.admission.worker_reported(WorkerId(0), world.workers[0].report());
+    assert_eq!(world.admission.decide()[0].1.worker, WorkerId(0));
 }

@@ -20,7 +20,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
     request::{Input, Message, Settings},
-    scheduler::{self, Scheduler},
+    scheduler::{self, Estimate, Scheduler, Verdict},
     stream::{Event, Finish, FinishReason},
 };
 
@@ -83,26 +83,15 @@ impl Inference for Service {
         let timeout =
             request.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let proto::GenerateRequest {
-            model,
-            prompt,
-            messages,
-            token_ids,
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            seed,
-            stop,
-            stop_token_ids,
-            ignore_eos,
-        } = request.into_inner();
-        let settings =
-            Settings { max_tokens, temperature, top_k, top_p, seed, stop, stop_token_ids, ignore_eos };
-        let input = input(prompt, messages, token_ids)
-            .inspect_err(|failure| crate::measures::request_ended(Err(failure)))?;
-        let events = self.0.generate(scheduler::Request { model, input, settings, deadline }).await?;
+        let events = self.0.generate(unchecked(request.into_inner()), deadline).await?;
         Ok(Response::new(events.map(|event| Ok(response(event?))).boxed()))
+    }
+
+    async fn estimate(
+        &self,
+        request: Request<proto::GenerateRequest>,
+    ) -> Result<Response<proto::EstimateResponse>, Status> {
+        Ok(Response::new(estimate(self.0.estimate(unchecked(request.into_inner())?).await?)))
     }
 
     async fn tokenize(
@@ -120,6 +109,25 @@ impl Inference for Service {
     ) -> Result<Response<proto::GetStatusResponse>, Status> {
         Ok(Response::new(self.0.status()))
     }
+}
+
+fn unchecked(request: proto::GenerateRequest) -> Result<scheduler::Request, Failure> {
+    let proto::GenerateRequest {
+        model,
+        prompt,
+        messages,
+        token_ids,
+        max_tokens,
+        temperature,
+        top_k,
+        top_p,
+        seed,
+        stop,
+        stop_token_ids,
+        ignore_eos,
+    } = request;
+    let settings = Settings { max_tokens, temperature, top_k, top_p, seed, stop, stop_token_ids, ignore_eos };
+    Ok(scheduler::Request { model, input: input(prompt, messages, token_ids)?, settings })
 }
 
 fn input(
@@ -157,7 +165,9 @@ fn response(event: Event) -> proto::GenerateResponse {
     proto::GenerateResponse { event: Some(event) }
 }
 
-fn finish(Finish { reason, prompt, completion, queued, first_token, total }: Finish) -> proto::Finish {
+fn finish(
+    Finish { reason, prompt, completion, cached, queued, first_token, total }: Finish,
+) -> proto::Finish {
     let (reason, stop_string) = match reason {
         FinishReason::StopToken => (proto::FinishReason::StopToken, String::new()),
         FinishReason::StopString(stop) => (proto::FinishReason::StopString, stop),
@@ -167,8 +177,37 @@ fn finish(Finish { reason, prompt, completion, queued, first_token, total }: Fin
     proto::Finish {
         reason: reason.into(),
         stop_string,
-        usage: Some(proto::Usage { prompt_tokens: prompt.0 as u32, completion_tokens: completion.0 as u32 }),
+        usage: Some(proto::Usage {
+            prompt_tokens: prompt.0 as u32,
+            completion_tokens: completion.0 as u32,
+            cached_tokens: cached.0 as u32,
+        }),
         timings: Some(proto::Timings { queued, first_token, total }),
+    }
+}
+
+fn estimate(estimate: Estimate) -> proto::EstimateResponse {
+    let (verdict, refusal) = match estimate.verdict {
+        Verdict::RunsNow => (proto::Verdict::RunsNow, None),
+        Verdict::Waits => (proto::Verdict::Waits, None),
+        Verdict::Refused(failure) => {
+            let refusal = proto::Refusal {
+                reason: failure.reason().to_owned(),
+                message: failure.to_string(),
+                metadata: failure.metadata(),
+            };
+            (proto::Verdict::Refused, Some(refusal))
+        }
+    };
+    proto::EstimateResponse {
+        verdict: verdict.into(),
+        refusal,
+        prompt_tokens: estimate.prompt.0 as u32,
+        max_tokens: estimate.max_tokens.0 as u32,
+        max_context_tokens: estimate.max_context.0 as u32,
+        admission_bytes: estimate.admission_bytes.0,
+        max_bytes: estimate.max_bytes.0,
+        requests_waiting: estimate.waiting as u32,
     }
 }
 

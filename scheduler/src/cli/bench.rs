@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::BoolishValueParser, value_parser};
 use futures::future::try_join_all;
 use plimsoll_proto::v1::{GenerateRequest, TokenizeRequest};
@@ -91,7 +91,13 @@ impl Bench {
                 ignore_eos: true,
                 ..Default::default()
             };
-            client::generate(&mut client.clone(), request, |_| Ok(())).await
+            let finish = client::generate(&mut client.clone(), request, |_| Ok(())).await?;
+            let generated = finish.usage.unwrap_or_default().completion_tokens;
+            ensure!(
+                generated == self.output_tokens as u32,
+                "the server's context has room for only {generated} output tokens"
+            );
+            Ok(finish)
         };
         let started = Instant::now();
         let finishes = try_join_all((0..streams).map(stream)).await?;

@@ -1,11 +1,15 @@
 //! `plimsoll chat`
 
+use std::io::{self, IsTerminal};
+
 use anyhow::Result;
 use clap::Args;
 use plimsoll_proto::v1::{GenerateRequest, GetStatusRequest};
-use rustyline::{DefaultEditor, error::ReadlineError};
+use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
 use super::client::{self, Client, Connection, RequestOptions};
+
+const HELP: &str = "/clear starts again, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.";
 
 #[derive(Args)]
 pub struct Chat {
@@ -21,12 +25,16 @@ impl Chat {
         let mut client = self.connection.open().await?;
         let status = client.get_status(GetStatusRequest {}).await.map_err(client::explain)?.into_inner();
         let model = if status.ready { &status.model } else { "The model is not ready yet" };
-        eprintln!("{model}. /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves.");
+        eprintln!("{model}. {HELP}");
 
-        let (mut editor, mut conversation) = (DefaultEditor::new()?, self.options.request());
+        // A person who types sees the prompt even when the answers go to a file.
+        let behavior = if io::stdin().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
+        let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
+        let mut conversation = self.options.request();
         loop {
             let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Interrupted) => continue,
                 line => line?,
             };
             editor.add_history_entry(&line)?;
@@ -34,6 +42,9 @@ impl Chat {
                 "" => {}
                 "/exit" | "/quit" => return Ok(()),
                 "/clear" => conversation = self.options.request(),
+                word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+                    eprintln!("{HELP}")
+                }
                 question => ask(&mut client, &mut conversation, question).await?,
             }
         }
@@ -60,6 +71,9 @@ async fn ask(client: &mut Client, conversation: &mut GenerateRequest, question: 
             finish.inspect(client::summarise);
             request.messages.push(client::message("assistant", &answer));
             *conversation = request;
+        }
+        Err(error) if conversation.messages.len() > 1 => {
+            eprintln!("error: {error}\nThe conversation so far is kept; /clear starts again.")
         }
         Err(error) => eprintln!("error: {error}"),
     }

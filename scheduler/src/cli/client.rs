@@ -11,9 +11,10 @@ use plimsoll_proto::v1::{
     Finish, GenerateRequest, Message, generate_response::Event, inference_client::InferenceClient,
 };
 use tonic::{
-    Status,
+    Code, Status,
     transport::{Channel, Endpoint},
 };
+use tonic_types::StatusExt;
 
 use crate::{fleet, server::DEFAULT_GRPC_ADDR};
 
@@ -45,7 +46,13 @@ pub fn address(endpoint: &Endpoint) -> String {
 }
 
 pub fn explain(status: Status) -> anyhow::Error {
-    anyhow!("{} ({:?})", status.message(), status.code())
+    let hint = match status.code() {
+        _ if status.get_details_error_info().is_some() => "",
+        Code::Unimplemented => "; --grpc-addr must be a scheduler's gRPC port",
+        Code::Unavailable | Code::Unknown => "; is the server still running?",
+        _ => "",
+    };
+    anyhow!("{} ({:?}){hint}", status.message(), status.code())
 }
 
 #[derive(Args)]
@@ -144,7 +151,10 @@ pub fn summarise(finish: &Finish) {
     }
     let (usage, (first, total)) = (finish.usage.unwrap_or_default(), times(finish));
     let (prompt, output) = (usage.prompt_tokens, usage.completion_tokens);
-    let mut line = format!("{prompt} tokens in, {output} out; first after {:.2} s", first.as_secs_f64());
+    let cached =
+        if usage.cached_tokens > 0 { format!(" ({} cached)", usage.cached_tokens) } else { String::new() };
+    let mut line =
+        format!("{prompt} tokens in{cached}, {output} out; first after {:.2} s", first.as_secs_f64());
     if output > 1 {
         line += &format!(
             ", then {:.1} a second",

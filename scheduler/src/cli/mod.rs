@@ -4,6 +4,7 @@ mod bench;
 mod chat;
 mod client;
 mod generate;
+mod plan;
 mod status;
 
 use std::io;
@@ -53,6 +54,8 @@ enum Command {
         #[command(flatten)]
         server: ServerOptions,
     },
+    /// Say whether a model fits a card, without the card or the weights
+    Plan(plan::Plan),
     /// Stream the answer to one prompt
     Generate(generate::Generate),
     /// Talk with the model
@@ -103,6 +106,7 @@ impl Command {
                 })
                 .await
             }
+            Self::Plan(command) => command.run().await,
             Self::Generate(command) => command.run().await,
             Self::Chat(command) => command.run().await,
             Self::Status(command) => command.run().await,

@@ -44,16 +44,28 @@ fn describe_worker(worker: &WorkerStatus) -> String {
     let memory = worker.memory.unwrap_or_default();
     let [used, limit, peak, planned] =
         [memory.used_bytes, memory.limit_bytes, memory.peak_bytes, memory.planned_peak_bytes].map(Bytes);
-    let (cached, cache) = (worker.kv_cache_used_tokens, worker.kv_cache_tokens);
+    let (held, cache) = (worker.kv_cache_used_tokens, worker.kv_cache_tokens);
     let WorkerStatus {
-        max_context_tokens: context, requests_running, requests_accepted, preemptions, ..
+        max_context_tokens: context,
+        requests_running,
+        requests_accepted,
+        preemptions,
+        oom_recoveries,
+        ..
     } = worker;
+    let (prefixes, available) = (worker.prefix_cache_tokens, worker.kv_cache_available_tokens);
+    let squeezed = if available < cache {
+        format!("; another process leaves room for {available}")
+    } else {
+        String::new()
+    };
+    let unloaded = if memory.weights_bytes == 0 { "; weights unloaded" } else { "" };
     [
         format!("worker {name}: {device}, {dtype}, backend {backend}, pid {pid}"),
-        format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}", bar(used.0, limit.0)),
-        format!("  KV cache  {}  {cached} of {cache} tokens; context {context}", bar(cached, cache)),
+        format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}{unloaded}", bar(used.0, limit.0)),
+        format!("  KV cache  {}  {held} of {cache} tokens, {prefixes} more cached; context {context}{squeezed}", bar(held, cache)),
         format!(
-            "  requests  {requests_running} running, {requests_accepted} accepted, {preemptions} preemptions"
+            "  requests  {requests_running} running, {requests_accepted} accepted, {preemptions} preemptions, {oom_recoveries} recoveries"
         ),
     ]
     .join("\n")

@@ -58,10 +58,12 @@ pub struct TokenStream {
 }
 
 impl TokenStream {
-    pub async fn next(&mut self) -> Result<proto::Token, Failure> {
+    /// `None` if the worker hands the sequence back.
+    pub async fn next(&mut self) -> Result<Option<proto::Token>, Failure> {
         match self.next_event().await? {
-            Event::Token(token) => Ok(token),
-            _ => Err(Failure::Internal("the worker answered twice".to_owned())),
+            Event::Token(token) => Ok(Some(token)),
+            Event::Declined(_) => Ok(None),
+            Event::Accepted(_) => Err(Failure::Internal("the worker answered twice".to_owned())),
         }
     }
 
@@ -84,6 +86,6 @@ async fn unless_lost<T>(
 ) -> Result<T, Failure> {
     let answer = lost.run_until_cancelled(call).await;
     answer
-        .ok_or_else(|| Failure::WorkerLost("its reports stopped".to_owned()))?
+        .ok_or_else(|| Failure::WorkerLost("it stopped answering, or the server is stopping".to_owned()))?
         .map_err(|status| Failure::from_worker(&status))
 }

@@ -117,11 +117,9 @@ pub struct Slot {
 impl Slot {
     fn set_ready(&self, status: WorkerStatus) {
         let status = WorkerStatus { name: self.name.clone(), ready: true, ..status };
-        let preemptions = status.preemptions;
-        let earlier = self.fleet.statuses.insert(self.index, status).unwrap_or_default();
-        if earlier.ready {
-            measures::worker_reported(&self.name, preemptions.saturating_sub(earlier.preemptions));
-        } else {
+        let earlier = self.fleet.statuses.insert(self.index, status.clone()).unwrap_or_default();
+        measures::worker_reported(&earlier, &status);
+        if !earlier.ready {
             self.fleet.publish_readiness();
         }
     }

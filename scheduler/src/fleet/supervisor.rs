@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 use plimsoll_plan::{
     device::DeviceChoice,
+    headers::Headers,
     options::{EngineOptions, ModelOptions},
     source,
 };
@@ -30,6 +31,8 @@ use super::{
 const WORKER: &str = "plimsoll-worker";
 /// How long a worker that has gone quiet may take to exit by itself, and the pause before its restart.
 const GRACE: Duration = Duration::from_secs(1);
+/// The pause doubles after each restart that fails, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
     program: PathBuf,
@@ -59,7 +62,7 @@ impl Supervisor {
         for (index, device) in devices.iter().enumerate() {
             let shared = matches!(device, DeviceChoice::Cuda(_)) && devices[..index].contains(device);
             ensure!(
-                !shared || engine.memory_limit.is_some(),
+                !shared || engine.plan.memory_limit.is_some(),
                 "--device names {device} twice; set --memory-limit to share it"
             );
         }
@@ -78,9 +81,7 @@ impl Supervisor {
             (*device, fleet.add_slot(index.to_string(), device.to_string()))
         };
         let slots: Vec<_> = self.devices.iter().enumerate().map(add).collect();
-        // One download serves every worker, and every restart.
-        let Some(folder) = shutdown.run_until_cancelled(source::locate(&self.model)).await.transpose()?
-        else {
+        let Some(folder) = shutdown.run_until_cancelled(self.fetch_model()).await.transpose()? else {
             return Ok(());
         };
         let workers = slots.iter().map(async |(device, slot)| {
@@ -90,6 +91,7 @@ impl Supervisor {
         join_all(workers).await.into_iter().collect()
     }
 
+    /// Only a worker's first start may fail: later, the others have streams to finish.
     async fn keep_running(
         &self,
         device: DeviceChoice,
@@ -97,24 +99,56 @@ impl Supervisor {
         slot: &Slot,
         shutdown: &CancellationToken,
     ) -> Result<()> {
-        loop {
-            let mut child = self.spawn(device, folder)?;
-            let outcome = shutdown.run_until_cancelled(attend(&mut child, slot)).await;
-            let _ = child.kill().await;
-            let Some(problem) = outcome else { return Ok(()) };
-            let problem = problem.with_context(|| format!("the worker for {device} could not start"))?;
+        let mut pause = None;
+        while !shutdown.is_cancelled() {
+            let (problem, wait) = match (self.run_once(device, folder, slot, shutdown).await, pause) {
+                (Ok(None), _) => break,
+                (Ok(Some(problem)), _) => (problem, GRACE),
+                (Err(error), None) => {
+                    return Err(error.context(format!("the worker for {device} could not start")));
+                }
+                (Err(error), Some(last)) => {
+                    (format!("its last start failed: {error:#}"), LONGEST_PAUSE.min(last * 2))
+                }
+            };
             slot.set_problem(format!("restarting, because {problem}"));
-            time::sleep(GRACE).await;
+            shutdown.run_until_cancelled(time::sleep(*pause.insert(wait))).await;
         }
+        Ok(())
     }
 
-    fn spawn(&self, device: DeviceChoice, folder: &Path) -> Result<Child> {
+    /// Returns why the worker stopped, or `None` after `shutdown`.
+    async fn run_once(
+        &self,
+        device: DeviceChoice,
+        folder: &Path,
+        slot: &Slot,
+        shutdown: &CancellationToken,
+    ) -> Result<Option<String>> {
+        let mut child = self.spawn(device, folder, "--listen=127.0.0.1:0")?;
+        let outcome = shutdown.run_until_cancelled(attend(&mut child, slot)).await;
+        let _ = child.kill().await;
+        outcome.transpose()
+    }
+
+    /// One download serves every worker and every restart. Weights that cannot fit are not downloaded.
+    async fn fetch_model(&self) -> Result<PathBuf> {
+        let folder = source::locate_config(&self.model).await?;
+        if !Headers::are_in(&folder) {
+            for &device in &self.devices {
+                let status = self.spawn(device, &folder, "--check")?.wait().await?;
+                ensure!(
+                    status.success(),
+                    "the model cannot run on {device}, so its weights were not fetched"
+                );
+            }
+        }
+        Ok(source::locate(&self.model).await?)
+    }
+
+    fn spawn(&self, device: DeviceChoice, folder: &Path, mode: &str) -> Result<Child> {
         let mut worker = command(&self.program);
-        worker.args([
-            "--listen=127.0.0.1:0",
-            &format!("--device={device}"),
-            &format!("--parent={}", std::process::id()),
-        ]);
+        worker.args([mode, &format!("--device={device}"), &format!("--parent={}", std::process::id())]);
         worker
             .arg(format!("--model-name={}", self.model.name()))
             .arg("--model")

@@ -3,12 +3,12 @@
 use std::{convert::Infallible, time::Duration};
 
 use anyhow::{Context, anyhow};
-use plimsoll_plan::units::{PageSize, Pages, Tokens};
+use plimsoll_plan::units::{Bytes, PageSize, Pages, Tokens};
 use plimsoll_proto::worker::v1::{self as proto, worker_client::WorkerClient};
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 use tonic::{
-    Status, Streaming,
+    Code, Status, Streaming,
     transport::{Channel, Endpoint},
 };
 
@@ -31,7 +31,10 @@ pub enum Parting {
 
 impl From<Status> for Parting {
     fn from(status: Status) -> Self {
-        Self::Lost(format!("the connection failed: {}", status.message()))
+        match status.code() {
+            Code::Unimplemented => Self::Unusable(anyhow!("what answers there is not a Plimsoll worker")),
+            code => Self::Lost(format!("the connection failed: {} ({code:?})", status.message())),
+        }
     }
 }
 
@@ -59,7 +62,11 @@ pub(super) async fn follow(slot: &Slot, endpoint: &Endpoint) -> Result<Infallibl
         .zip(description.model)
         .context("its description is incomplete")
         .map_err(Parting::Unusable)?;
-    let capacity = Capacity { page_size, max_context: Tokens(description.max_context_tokens as usize) };
+    let capacity = Capacity {
+        page_size,
+        page_bytes: Bytes(description.page_bytes),
+        max_context: Tokens(description.max_context_tokens as usize),
+    };
 
     let fleet = &slot.fleet;
     let turn = fleet.joining.lock().await;
@@ -102,6 +109,7 @@ fn report(wire: &proto::WatchResponse) -> Report {
         serial: wire.serial,
         spare_pages: Pages(wire.spare_pages as usize),
         spare_sequences: wire.spare_sequences as usize,
+        usable_pages: Pages(wire.usable_pages as usize),
         leases: wire.leases.iter().copied().map(LeaseId).collect(),
     }
 }

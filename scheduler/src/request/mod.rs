@@ -2,13 +2,17 @@
 
 mod model;
 mod python_json;
+mod python_methods;
 mod template;
+mod threads;
 
 use plimsoll_plan::units::Tokens;
 use plimsoll_proto::{Failure, v1::Sampling};
 
-pub use self::model::Model;
+pub use self::{model::Model, threads::TokenizerThreads};
 
+/// A text up to this size is tokenized in a few hundredths of a second.
+const SHORT_TEXT_BYTES: usize = 64 << 10;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_STRING_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
@@ -27,7 +31,20 @@ pub enum Input {
 }
 
 impl Input {
-    fn field(&self) -> &'static str {
+    /// Whether tokenizing it could keep a thread busy for long.
+    pub fn is_long_text(&self) -> bool {
+        match self {
+            Self::Prompt(text) => text.len() > SHORT_TEXT_BYTES,
+            Self::Messages(messages) => {
+                // A template adds some text to each.
+                messages.iter().map(|message| 32 + message.role.len() + message.content.len()).sum::<usize>()
+                    > SHORT_TEXT_BYTES
+            }
+            Self::TokenIds(_) => false,
+        }
+    }
+
+    pub fn field(&self) -> &'static str {
         match self {
             Self::Prompt(_) => "prompt",
             Self::Messages(_) => "messages",
@@ -86,7 +103,7 @@ impl Settings {
         };
         let mut stop_tokens = model.known_ids("stop_token_ids", &self.stop_token_ids)?;
         if !self.ignore_eos {
-            stop_tokens.extend(&model.source.end_token_ids);
+            stop_tokens.extend(&model.end_tokens);
         }
         let max_tokens = max_tokens.map(|count| count as u32).or(model.source.max_tokens).unwrap_or(u32::MAX);
         Ok(CheckedSettings {

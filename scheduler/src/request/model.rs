@@ -1,17 +1,23 @@
 //! The served model's text side, built from a worker's description.
 
+use std::iter;
+
 use anyhow::{Context, anyhow};
 use plimsoll_plan::units::Tokens;
 use plimsoll_proto::{Failure, worker::v1 as proto};
 use tokenizers::Tokenizer;
 
-use super::{Input, template::ChatTemplate};
+use super::{Input, SHORT_TEXT_BYTES, template::ChatTemplate};
 use crate::stream::Vocabulary;
+
+/// Where a text is cut, the last few tokens may differ from those of the whole.
+const TOKENS_NEAR_A_CUT: usize = 64;
 
 pub struct Model {
     /// As the worker gave it.
     pub source: proto::Model,
     pub vocabulary: Vocabulary,
+    pub(super) end_tokens: Vec<u32>,
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
 }
@@ -29,26 +35,39 @@ impl Model {
             .as_deref()
             .map(|template| ChatTemplate::new(template, &source.special_tokens));
         let template = template.transpose().context("the model's chat template cannot be used")?;
-        Ok(Self { source, vocabulary, tokenizer, template })
+        let named_end = source.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
+        let end_tokens = if source.end_token_ids.is_empty() {
+            named_end.into_iter().collect()
+        } else {
+            source.end_token_ids.clone()
+        };
+        Ok(Self { source, vocabulary, end_tokens, tokenizer, template })
     }
 
     pub fn name(&self) -> &str {
         &self.source.name
     }
 
-    /// The ids that `transformers` gives for the same input. This can take long, so `admissible`
-    /// is first asked about the fewest tokens that the text could have.
+    /// The ids that `transformers` gives for the same input.
+    ///
+    /// Tokenizing takes hundreds of bytes for each token. So a long text is first tokenized in
+    /// growing parts, and given up as soon as `admissible` refuses the fewest tokens that it can have.
     pub fn tokenize(
         &self,
         input: &Input,
         admissible: impl Fn(Tokens) -> Result<(), Failure>,
     ) -> Result<Vec<u32>, Failure> {
         let encode = |text: &str, add_special_tokens| {
-            admissible(Tokens(text.len() / self.vocabulary.longest_token()))?;
-            let encoding = self.tokenizer.encode_fast(text, add_special_tokens);
-            let encoding = encoding
-                .map_err(|error| Failure::invalid(input.field(), format!("cannot be tokenized: {error}")))?;
-            Ok::<_, Failure>(encoding.get_ids().to_vec())
+            let ids = |text: &str| match self.tokenizer.encode_fast(text, add_special_tokens) {
+                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+                Err(error) => Err(Failure::invalid(input.field(), format!("cannot be tokenized: {error}"))),
+            };
+            let ends = iter::successors(Some(SHORT_TEXT_BYTES), |end| Some(end * 2))
+                .take_while(|end| *end < text.len());
+            for end in ends.filter_map(|end| (end..).find(|end| text.is_char_boundary(*end))) {
+                admissible(Tokens(ids(&text[..end])?.len().saturating_sub(TOKENS_NEAR_A_CUT)))?;
+            }
+            ids(text)
         };
         match input {
             Input::TokenIds(ids) => self.known_ids(input.field(), ids),
@@ -130,6 +149,43 @@ mod tests {
         let chat = Input::Messages(vec![Message { role: "user".to_owned(), content: "abab".to_owned() }]);
         for input in [Input::Prompt("abab".to_owned()), chat] {
             assert_eq!(model().tokenize(&input, |_| Ok(())).unwrap(), [0, 1, 2, 1, 2]);
+        }
+    }
+
+    #[derive(serde::Deserialize)]
+    struct Reference {
+        tokenizer: serde_json::Value,
+        texts: Vec<String>,
+        cases: Vec<Case>,
+    }
+
+    #[derive(serde::Deserialize)]
+    struct Case {
+        config: serde_json::Value,
+        ids: Vec<Vec<u32>>,
+    }
+
+    #[test]
+    fn a_sentencepiece_folder_gives_the_ids_of_transformers() {
+        let Reference { tokenizer, texts, cases } =
+            serde_json::from_str(include_str!("../../../tests/references/sentencepiece.json")).unwrap();
+        for Case { config, ids } in cases {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+            std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+            let text = plimsoll_plan::text::TextFiles::read(folder.path()).unwrap();
+            let (tokenizer_json, special_tokens) =
+                (text.tokenizer_json.into_bytes(), text.special_tokens.into_iter().collect());
+            let model = Model::new(proto::Model {
+                tokenizer_json,
+                special_tokens,
+                vocab_size: 300,
+                ..Default::default()
+            })
+            .unwrap();
+            let tokenize = |text: &String| model.tokenize(&Input::Prompt(text.clone()), |_| Ok(())).unwrap();
+            assert_eq!(texts.iter().map(tokenize).collect::<Vec<_>>(), ids, "{config}");
+            assert_eq!(model.end_tokens, [2], "the tokenizer's own, when no config names one");
         }
     }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt::Write};
 use minijinja::{Environment, Error, ErrorKind, Value, context, syntax::SyntaxConfig, value::Serde};
 use plimsoll_proto::Failure;
 
-use super::{Message, python_json};
+use super::{Message, python_json, python_methods};
 
 const NAME: &str = "chat template";
 /// Template instructions for one request: about a second's work, and enough for 100,000 messages.
@@ -20,7 +20,7 @@ impl ChatTemplate {
         environment.set_fuel(Some(FUEL));
         // Debug output would quote the conversation.
         environment.set_debug(false);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        python_methods::add_to(&mut environment);
         environment.add_filter("tojson", python_json::tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
@@ -30,13 +30,26 @@ impl ChatTemplate {
         // Jinja reads every kind of line ending as "\n".
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        Ok(Self(environment))
+        let template = Self(environment);
+
+        // Some faults show only when a template runs, and they are not the first client's.
+        let turns = ["user", "assistant", "user"]
+            .map(|role| Message { role: role.to_owned(), content: "Hello".to_owned() });
+        match template.try_render(&turns) {
+            Err(error) if !std::error::Error::source(&error).is_some_and(|cause| cause.is::<Raised>()) => {
+                Err(error)
+            }
+            _ => Ok(template),
+        }
+    }
+
+    fn try_render(&self, messages: &[Message]) -> Result<String, Error> {
+        let variables = context! { messages => Serde(messages), add_generation_prompt => true, tools => (), documents => () };
+        self.0.get_template(NAME)?.render(variables)
     }
 
     pub fn render(&self, messages: &[Message]) -> Result<String, Failure> {
-        let variables = context! { messages => Serde(messages), add_generation_prompt => true, tools => (), documents => () };
-        let rendered = self.0.get_template(NAME).and_then(|template| template.render(variables));
-        rendered.map_err(|error| {
+        self.try_render(messages).map_err(|error| {
             let problem = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
             Failure::invalid("messages", format!("the model's chat template refused them: {problem}"))
         })
@@ -57,8 +70,13 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
+/// The cause of an error that a template raises on purpose.
+#[derive(Debug, thiserror::Error)]
+#[error("raised by the template")]
+struct Raised;
+
 fn raise_exception(message: String) -> Result<Value, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
+    Err(Error::new(ErrorKind::InvalidOperation, message).with_source(Raised))
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -106,12 +124,17 @@ mod tests {
     #[test]
     fn a_template_can_ask_for_the_date() {
         assert!(render("{{ strftime_now('%Y') }}").unwrap().parse::<u32>().unwrap() >= 2025);
-        assert!(render("{{ strftime_now('%!') }}").is_err());
     }
 
     #[test]
-    fn an_endless_template_is_stopped() {
+    fn a_template_that_cannot_run_is_refused_at_load() {
         let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-        assert!(render(endless).unwrap_err().to_string().contains("fuel"));
+        for (source, cause) in [
+            (endless, "fuel"),
+            ("{{ messages[0].content | striptags }}", "striptags"),
+            ("{{ strftime_now('%!') }}", "date"),
+        ] {
+            assert!(ChatTemplate::new(source, &HashMap::new()).err().unwrap().to_string().contains(cause));
+        }
     }
 }

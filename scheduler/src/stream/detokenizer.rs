@@ -7,7 +7,6 @@ use tokenizers::Tokenizer;
 /// The bytes that each token adds to a text that has already begun.
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
-    longest_token: usize,
 }
 
 impl Vocabulary {
@@ -22,15 +21,7 @@ impl Vocabulary {
                 once.contains(char::REPLACEMENT_CHARACTER).then(|| tokenizer.id_to_token(id)).flatten();
             Ok(partial.and_then(|token| raw_bytes(&token, &alphabet)).unwrap_or_else(|| text.into()).into())
         };
-        let bytes: Vec<Box<[u8]>> = (0..size).map(bytes_of).collect::<tokenizers::Result<_>>()?;
-        let added = tokenizer.get_added_tokens_decoder().into_values().map(|token| token.content.len());
-        let longest_token = bytes.iter().map(|bytes| bytes.len()).chain(added).fold(1, usize::max);
-        Ok(Self { bytes, longest_token })
-    }
-
-    /// In bytes; at least 1.
-    pub fn longest_token(&self) -> usize {
-        self.longest_token
+        Ok(Self { bytes: (0..size).map(bytes_of).collect::<tokenizers::Result<_>>()? })
     }
 }
 

@@ -4,6 +4,7 @@ mod detokenizer;
 mod outbox;
 mod relay;
 mod stop;
+mod transcript;
 
 use std::time::Duration;
 
@@ -39,6 +40,8 @@ pub struct Finish {
     pub reason: FinishReason,
     pub prompt: Tokens,
     pub completion: Tokens,
+    /// The prompt's tokens that came from the prefix cache.
+    pub cached: Tokens,
     pub queued: Duration,
     pub first_token: Duration,
     pub total: Duration,

@@ -1,25 +1,25 @@
-//! One request's life: wait for a place, start on the worker, and turn its tokens into events.
+//! One request's life: wait for a place, run on a worker, and again if the worker hands it back.
 
 use std::{future, sync::Arc, time::Duration};
 
 use futures::Stream;
 use plimsoll_plan::units::Tokens;
-use plimsoll_proto::{Failure, v1::FinishReason as WorkerFinish, worker::v1 as proto};
+use plimsoll_proto::{Failure, worker::v1 as proto};
 use tokio::time::{self, Instant};
 
-use super::{
-    Event, Finish, FinishReason, Start, detokenizer::Detokenizer, outbox::Outbox, stop::StopStrings,
-};
+use super::{Event, Finish, FinishReason, Start, outbox::Outbox, transcript::Transcript};
 use crate::{
-    admission::Placement,
+    admission::{Demand, Placement},
     fleet::{Fleet, TokenStream},
     gate::Ticket,
-    measures,
+    measures::{self, Tally},
     request::{CheckedSettings, Model},
 };
 
-/// How many workers may be lost under a request that has not started, before it fails.
+/// How many workers may be lost just as they are called, before the request fails.
 const MAX_FALSE_STARTS: usize = 3;
+/// The pause after a worker hands a request back without having moved it on.
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Relay {
     pub fleet: Arc<Fleet>,
@@ -28,21 +28,26 @@ pub struct Relay {
     pub settings: CheckedSettings,
     pub arrived: Instant,
     pub deadline: Option<Instant>,
+    pub stall_timeout: Duration,
 }
 
 impl Relay {
     /// Runs until the generation ends, the deadline passes or the stream is dropped. Whichever it
     /// is, the ticket and the call to the worker end with it, which frees the request's memory.
-    pub fn spawn(self, ticket: Ticket) -> impl Stream<Item = Result<Event, Failure>> + Send + 'static {
+    pub fn spawn(
+        self,
+        ticket: Ticket,
+        tally: Tally,
+    ) -> impl Stream<Item = Result<Event, Failure>> + Send + 'static {
         let (mut outbox, events) = Outbox::new();
         tokio::spawn(async move {
             let abandoned = outbox.abandoned();
             let ending = tokio::select! {
                 ending = self.run(ticket, &mut outbox) => ending,
                 () = self.expired() => Err(Failure::DeadlineExceeded),
-                () = abandoned => return measures::request_cancelled(),
+                () = abandoned => return,
             };
-            measures::request_ended(ending.as_ref());
+            tally.close(ending.as_ref());
             outbox.end(ending);
         });
         events
@@ -56,71 +61,105 @@ impl Relay {
     }
 
     async fn run(&self, mut ticket: Ticket, outbox: &mut Outbox) -> Result<Finish, Failure> {
-        let (entered, mut false_starts) = (Instant::now(), 0);
+        let (prompt, entered) = (Tokens(self.prompt.len()), Instant::now());
+        let (mut stream, max_tokens) = self.find_worker(&mut ticket, &[], None).await?;
+        let queued = entered.elapsed();
+        measures::request_started(prompt, queued);
+        outbox.start(Start {
+            model: self.model.name().to_owned(),
+            prompt,
+            max_tokens,
+            sampling: self.settings.sampling(),
+        });
+
+        let mut transcript = Transcript::new(&self.model.vocabulary, self.settings.stop_strings());
+        let mut fruitless_since = None;
+        let reason = loop {
+            let before = transcript.tokens.len();
+            if let Some(reason) = self.forward(stream, &mut transcript, outbox).await? {
+                break reason;
+            }
+            // Sampling depends only on the seed and the position, so any worker can go on from here.
+            if transcript.tokens.len() > before {
+                fruitless_since = None;
+            } else if fruitless_since.get_or_insert_with(Instant::now).elapsed() >= self.stall_timeout {
+                return Err(ticket.out_of_memory());
+            } else {
+                time::sleep(RETRY_AFTER).await;
+            }
+            ticket.requeue(self.demand(&transcript.tokens, Some(max_tokens)));
+            (stream, _) = self.find_worker(&mut ticket, &transcript.tokens, Some(max_tokens)).await?;
+        };
+        let ((first_token, cached), completion) =
+            (transcript.first.unwrap_or_default(), Tokens(transcript.tokens.len()));
+        Ok(Finish { reason, prompt, completion, cached, queued, first_token, total: self.arrived.elapsed() })
+    }
+
+    /// `promised` is the `max_tokens` that the client has been told, once it has been.
+    fn demand(&self, generated: &[u32], promised: Option<Tokens>) -> Demand {
+        let prompt = Tokens(self.prompt.len());
+        let resumed =
+            |max_tokens| Demand { tokens: prompt + Tokens(generated.len()), context: prompt + max_tokens };
+        promised.map_or(Demand::of_prompt(prompt), resumed)
+    }
+
+    /// Waits until a worker accepts the request. Returns its tokens, and the request's `max_tokens`.
+    async fn find_worker(
+        &self,
+        ticket: &mut Ticket,
+        generated: &[u32],
+        promised: Option<Tokens>,
+    ) -> Result<(TokenStream, Tokens), Failure> {
+        let mut false_starts = 0;
         loop {
-            let placement = ticket.placed().await?;
-            let queued = entered.elapsed();
-            match self.start(placement).await {
-                Ok(Some((tokens, start))) => {
-                    measures::request_started(start.prompt, queued);
-                    outbox.start(start);
-                    return self.forward(tokens, queued, outbox).await;
-                }
+            match self.call(ticket.placed(self.stall_timeout).await?, generated, promised).await {
+                Ok(Some(accepted)) => return Ok(accepted),
                 Ok(None) => {}
                 Err(Failure::WorkerLost(_)) if false_starts < MAX_FALSE_STARTS => false_starts += 1,
                 Err(failure) => return Err(failure),
             }
-            ticket.requeue();
+            ticket.requeue(self.demand(generated, promised));
         }
     }
 
     /// `None` if the worker declines.
-    async fn start(&self, placement: Placement) -> Result<Option<(TokenStream, Start)>, Failure> {
+    async fn call(
+        &self,
+        placement: Placement,
+        generated: &[u32],
+        promised: Option<Tokens>,
+    ) -> Result<Option<(TokenStream, Tokens)>, Failure> {
         let link = self.fleet.link(placement.worker, &self.model)?;
-        let (prompt, sampling) = (Tokens(self.prompt.len()), self.settings.sampling());
-        let max_tokens = self.settings.max_tokens(prompt, link.capacity.max_context);
+        let max_tokens = promised
+            .unwrap_or(self.settings.max_tokens(Tokens(self.prompt.len()), link.capacity.max_context));
         let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let request = proto::GenerateRequest {
             lease: placement.lease.0,
-            token_ids: self.prompt.clone(),
-            max_tokens: max_tokens.0 as u32,
-            sampling: Some(sampling),
+            token_ids: [&self.prompt, generated].concat(),
+            max_tokens: max_tokens.saturating_sub(Tokens(generated.len())).0 as u32,
+            sampling: Some(self.settings.sampling()),
             stop_token_ids: self.settings.stop_tokens().to_vec(),
             timeout: time_left.and_then(|left| left.try_into().ok()),
         };
-        let start = Start { model: self.model.name().to_owned(), prompt, max_tokens, sampling };
-        Ok(link.generate(request).await?.map(|tokens| (tokens, start)))
+        Ok(link.generate(request).await?.map(|stream| (stream, max_tokens)))
     }
 
+    /// Passes tokens on until the generation ends, or with `None` until the worker hands it back.
     async fn forward(
         &self,
-        mut tokens: TokenStream,
-        queued: Duration,
+        mut stream: TokenStream,
+        transcript: &mut Transcript<'_>,
         outbox: &mut Outbox,
-    ) -> Result<Finish, Failure> {
-        let (mut detokenizer, mut stops) =
-            (Detokenizer::default(), StopStrings::new(self.settings.stop_strings()));
-        let (mut completion, mut first_token) = (Tokens(0), None);
-        loop {
-            let token = tokens.next().await?;
-            completion = completion + Tokens(1);
-            let first_token = *first_token.get_or_insert_with(|| self.arrived.elapsed());
-            measures::token_generated((completion == Tokens(1)).then_some(first_token));
-
-            let mut piece = || detokenizer.push(&self.model.vocabulary, token.id);
-            let (piece, reason) = match token.finish() {
-                WorkerFinish::Unspecified => (piece(), None),
-                WorkerFinish::Length => (piece() + &detokenizer.finish(), Some(FinishReason::Length)),
-                _ => (detokenizer.finish(), Some(FinishReason::StopToken)),
-            };
-            let (text, stop) = stops.push(&piece);
-            let Some(reason) = stop.map(|stop| FinishReason::StopString(stop.to_owned())).or(reason) else {
-                outbox.token(token.id, &text);
-                continue;
-            };
-            outbox.token(token.id, &(text + &stops.finish()));
-            let (prompt, total) = (Tokens(self.prompt.len()), self.arrived.elapsed());
-            return Ok(Finish { reason, prompt, completion, queued, first_token, total });
+    ) -> Result<Option<FinishReason>, Failure> {
+        while let Some(token) = stream.next().await? {
+            let elapsed = self.arrived.elapsed();
+            measures::token_generated(transcript.first.is_none().then_some(elapsed));
+            let (text, reason) = transcript.push(token, elapsed);
+            outbox.token(token.id, &text);
+            if reason.is_some() {
+                return Ok(reason);
+            }
         }
+        Ok(None)
     }
 }

@@ -1,6 +1,9 @@
-//! Picks the backend for a device and a model.
+//! Builds the backend that a target names.
 
-use plimsoll_plan::{config::Heads, device::Dtype, options::BackendChoice};
+use plimsoll_plan::{
+    config::Heads,
+    cost::{BackendKind, Target},
+};
 
 use super::{
     Backend,
@@ -9,26 +12,19 @@ use super::{
     portable::Portable,
     self_check,
 };
-use crate::{Result, device::Device};
+use crate::Result;
 
-/// The fastest backend that applies and gives right answers. Any other outcome is logged.
-pub fn choose(
-    device: &Device,
-    dtype: Dtype,
-    heads: Heads,
-    choice: BackendChoice,
-) -> Result<Box<dyn Backend>> {
-    let portable = Portable::new(device.torch(), dtype);
-    let fast: Box<dyn Backend> = match (choice, device.capability) {
-        (BackendChoice::Portable, _) => return Ok(Box::new(portable)),
-        (BackendChoice::Auto, None) => Box::new(Cpu::new(Isa::best(), dtype)),
-        (BackendChoice::Auto, Some(capability)) => match Cuda::new(capability, dtype, heads) {
-            Ok(cuda) => Box::new(cuda),
-            Err(reason) => {
-                tracing::info!("using the portable backend, because flash attention needs {reason}");
-                return Ok(Box::new(portable));
-            }
-        },
-    };
-    self_check::verified(fast, portable, heads)
+/// The target's backend if it gives right answers, and otherwise the portable one.
+pub fn choose(target: &Target, device: tch::Device, heads: Heads) -> Result<Box<dyn Backend>> {
+    if let Some(reason) = &target.flash_attention_needs {
+        tracing::info!("using the portable backend, because flash attention needs {reason}");
+    }
+    let portable = Portable::new(device, target.dtype);
+    match target.backend {
+        BackendKind::Portable => Ok(Box::new(portable)),
+        BackendKind::Cpu => {
+            self_check::verified(Box::new(Cpu::new(Isa::best(), target.dtype)), portable, heads)
+        }
+        BackendKind::Cuda => self_check::verified(Box::new(Cuda::new(target.dtype)), portable, heads),
+    }
 }

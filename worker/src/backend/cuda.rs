@@ -1,10 +1,6 @@
 //! libtorch's paged flash attention: one call serves a whole mixed batch.
 
-use plimsoll_plan::{
-    config::Heads,
-    cost::BackendKind,
-    device::{Capability, Dtype},
-};
+use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use tch::{Device, Tensor};
 
 use super::{
@@ -26,17 +22,8 @@ const WINDOW_RIGHT: i64 = 0;
 pub struct Cuda(Layout);
 
 impl Cuda {
-    /// Fails with what flash attention needs and does not have.
-    pub fn new(capability: Capability, dtype: Dtype, heads: Heads) -> std::result::Result<Self, String> {
-        if capability < Capability::AMPERE {
-            Err(format!("compute capability 8.0, and the card has {capability}"))
-        } else if dtype == Dtype::F32 {
-            Err("f16 or bf16".to_owned())
-        } else if !heads.dim.is_multiple_of(8) || heads.dim > 256 {
-            Err(format!("a head size that is a multiple of 8 up to 256, and the model has {}", heads.dim))
-        } else {
-            Ok(Self(Layout::uniform(Device::Cuda(0), dtype)))
-        }
+    pub fn new(dtype: Dtype) -> Self {
+        Self(Layout::uniform(Device::Cuda(0), dtype))
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
     dense::{self, DenseMatrix, Operands},
     score_scale,
 };
-use crate::{Result, batch::Batch};
+use crate::{Result, batch::Batch, scalar::scalar};
 
 pub struct Portable(Layout);
 
@@ -69,25 +69,26 @@ impl Sequence<'_> {
     /// `[rows, query heads, dim]` for these rows of the batch, the first of which is at `start`.
     fn attend(&self, rows: &Range<usize>, start: usize) -> Result<Tensor> {
         let (count, kv, dim) = (rows.len() as i64, self.heads.kv as i64, self.heads.dim as i64);
-        let device = self.pages.device();
         // Heads that share their keys become more rows: [kv heads, group × rows, dim].
         let queries = rows_of(&self.operands.queries, rows)?.f_to_kind(Kind::Float)?;
-        let queries =
-            queries.f_mul_scalar(score_scale(self.heads))?.f_transpose(0, 1)?.f_reshape([kv, -1, dim])?;
+        let queries = queries
+            .f_mul(&scalar(score_scale(self.heads) as f32)?)?
+            .f_transpose(0, 1)?
+            .f_reshape([kv, -1, dim])?;
 
         let mut softmax = None;
         for positions in blocks(0..start + rows.len(), PORTABLE_KEY_BLOCK) {
             let scores = queries.f_bmm(&self.gather(&self.operands.keys, &positions)?.f_transpose(1, 2)?)?;
-            if positions.end > start + 1 {
-                let seen = Tensor::f_arange_start(
-                    positions.start as i64,
-                    positions.end as i64,
-                    (Kind::Int, device),
-                )?;
-                let future = seen.f_gt_tensor(&rows_of(&self.batch.positions, rows)?.f_unsqueeze(1)?)?;
-                let _ = scores
-                    .f_view([-1, count, positions.len() as i64])?
-                    .f_masked_fill_(&future, f64::NEG_INFINITY)?;
+            // Only the keys of these same rows, after the first, can lie in a row's future.
+            let late = positions.start.max(start + 1)..positions.end;
+            if !late.is_empty() {
+                let own = rows_of(&self.batch.positions, rows)?;
+                let future = rows_of(&own, &(late.start - start..late.end - start))?
+                    .f_gt_tensor(&own.f_unsqueeze(1)?)?;
+                let by_row = scores.f_view([-1, count, positions.len() as i64])?;
+                let mut exposed =
+                    by_row.f_narrow(2, (late.start - positions.start) as i64, late.len() as i64)?;
+                let _ = exposed.f_masked_fill_tensor_(&future, &scalar(f32::NEG_INFINITY)?)?;
             }
             softmax = Some(RunningSoftmax::fold(
                 softmax,

@@ -9,6 +9,7 @@ use crate::{
     Error, Result,
     batch::{Batch, Chunk},
     memory::{KvCache, PageId},
+    scalar::scalar,
 };
 
 /// Tokens for each sequence in each step. 256 is a page boundary for every backend.
@@ -71,7 +72,7 @@ pub fn attention(backend: &dyn Backend, heads: Heads, steps: &[&[usize]]) -> Res
         |sequence| (0..pages_each).rev().map(|page| PageId((page * sequences + sequence) as u32)).collect();
     let tables: Vec<Vec<PageId>> = (0..sequences).map(table).collect();
     let mut cache = KvCache::new(1, heads, page_size, Pages(pages_each * sequences), layout)?;
-    let _ = cache.layers()[0].shallow_clone().f_fill_(f64::NAN)?;
+    let _ = cache.layers()[0].shallow_clone().f_fill_tensor_(&scalar(f32::NAN)?)?;
 
     let (mut inputs, mut results) = (Inputs::new(backend), Vec::new());
     let (tokens, mut lengths) = (vec![0; longest], vec![0; sequences]);
@@ -128,7 +129,8 @@ impl Inputs {
     }
 
     fn unwritten(&self, shape: &[usize]) -> Result<Tensor> {
-        Ok(Tensor::f_full(signed(shape), f64::NAN, (self.layout.activations, self.layout.device))?)
+        Ok(Tensor::f_empty(signed(shape), (self.layout.activations, self.layout.device))?
+            .f_fill_tensor_(&scalar(f32::NAN)?)?)
     }
 }
 

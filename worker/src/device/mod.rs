@@ -8,30 +8,43 @@ pub mod sim;
 
 use anyhow::{Context, Result, ensure};
 use plimsoll_plan::{
+    cost::{CUDA_CONTEXT, Processor, Room},
     device::{Capability, Card, DeviceChoice},
+    options::EngineOptions,
     units::Bytes,
 };
 use tch::{Kind, Tensor};
 
 use self::driver::Driver;
 
-/// The driver cannot say how much of a card's used memory is our own CUDA context, so the context
-/// is taken to be what is in use at start-up, within these bounds.
-const SMALLEST_CONTEXT: Bytes = Bytes::mib(300);
+/// The driver cannot say how much of a card's used memory is our own CUDA context. So the context
+/// is taken to be all that is in use outside our allocator, up to this much.
 const LARGEST_CONTEXT: Bytes = Bytes::mib(600);
+/// On the CPU: the heap of libtorch and of the worker itself.
+const PROCESS: Bytes = Bytes::mib(64);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Device {
     /// Never `Auto`.
     pub name: DeviceChoice,
-    /// `None` on the CPU.
-    pub capability: Option<Capability>,
-    /// The most that the worker may use: what was free at start-up, or the operator's lower limit.
-    pub limit: Bytes,
-    /// The CUDA context.
-    pub overhead: Bytes,
-    /// What the allocator held or could take from the card when `overhead` was measured.
-    allocatable: Bytes,
+    pub processor: Processor,
+    limit: Bytes,
+    overhead: Bytes,
+    /// The most that tensors have taken, as far as the allocator's own record does not show it.
+    earlier_peak: Bytes,
+}
+
+/// A worker's use of its device.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    pub used: Bytes,
+    pub peak: Bytes,
+    /// What the driver, or the machine, has free.
+    pub free: Bytes,
+    /// What tensors hold, and could still take before other processes leave nothing.
+    pub obtainable: Bytes,
+    /// What the limit leaves for tensors.
+    pub permitted: Bytes,
 }
 
 /// Spells out `auto`, and checks that each card that is asked for is there.
@@ -67,74 +80,44 @@ fn fall_back_to_cpu(reason: &str) -> Vec<DeviceChoice> {
 
 impl Device {
     /// Call this before any other libtorch call and, for a physical card, before starting threads.
-    pub fn open(choice: DeviceChoice, asked_limit: Option<Bytes>) -> Result<Self> {
+    pub fn open(choice: DeviceChoice, options: &EngineOptions) -> Result<Self> {
+        let asked_limit = options.plan.memory_limit;
         let asked = asked_limit.unwrap_or(Bytes(u64::MAX));
-        let allocator_cap = |card: Card| asked.min(card.memory).saturating_sub(SMALLEST_CONTEXT);
-        let device = match choice {
-            DeviceChoice::Auto => return Self::open(detect()[0], asked_limit),
+        let allocator_cap = |card: Card| asked.min(card.memory).saturating_sub(CUDA_CONTEXT);
+        let opened = match choice {
+            DeviceChoice::Auto => return Self::open(detect()[0], options),
             DeviceChoice::Cpu => {
-                let free = host::free_memory()
-                    .or(asked_limit)
-                    .context("cannot read /proc/meminfo; set --memory-limit")?;
-                Ok(Self {
-                    name: choice,
-                    capability: None,
-                    limit: asked.min(free),
-                    overhead: Bytes(0),
-                    allocatable: free,
-                })
+                host::free_memory().context("cannot read /proc/meminfo").map(|free| (None, asked.min(free)))
             }
             DeviceChoice::Cuda(index) => Driver::open_one(index).and_then(|driver| {
                 let card = driver.first_card()?;
-                Self::on_card(choice, card, asked, || driver::load_libtorch_cuda(card, allocator_cap(card)))
+                open_card(card, asked, || driver::load_libtorch_cuda(card, allocator_cap(card)))
             }),
-            DeviceChoice::Sim(card) => Self::on_card(choice, card, asked, || {
-                sim::install(card, SMALLEST_CONTEXT, allocator_cap(card));
-                Ok(())
+            DeviceChoice::Sim(card) => open_card(card, asked, || {
+                sim::install(card, CUDA_CONTEXT, allocator_cap(card));
+                Ok(options.sim_neighbour.clone().map_or(Ok(()), sim::follow_neighbour)?)
             }),
         };
-        let device = device.with_context(|| format!("cannot use {choice}"))?;
-        if asked_limit.is_some_and(|asked| asked > device.limit) {
-            tracing::warn!("--memory-limit is {asked}, but only {} is free on {choice}", device.limit);
+        let (capability, limit) = opened.with_context(|| format!("cannot use {choice}"))?;
+        if asked_limit.is_some_and(|asked| asked > limit) {
+            tracing::warn!("--memory-limit is {asked}, but {choice} has only {limit}");
         }
-        Ok(device)
-    }
+        if options.sim_neighbour.is_some() && !matches!(choice, DeviceChoice::Sim(_)) {
+            tracing::warn!("--sim-neighbour has no effect on {choice}, which is not simulated");
+        }
 
-    fn on_card(
-        name: DeviceChoice,
-        card: Card,
-        asked: Bytes,
-        load: impl FnOnce() -> Result<()>,
-    ) -> Result<Self> {
-        let Card { capability, memory } = card;
-        ensure!(
-            capability >= Capability::TURING,
-            "its compute capability is {capability}, and libtorch needs 7.5"
-        );
-        let (room, least) = (asked.min(memory), SMALLEST_CONTEXT + Bytes::mib(64));
-        ensure!(
-            room >= least,
-            "the limit is {room}, and the CUDA context and start-up checks alone need {least}"
-        );
-        load()?;
-
-        // The first tensor creates the context.
-        let _ = Tensor::f_zeros([1], (Kind::Float, tch::Device::Cuda(0))).map_err(crate::Error::from)?;
-        let state = shim::card_memory()?;
-        let allocatable = Bytes(state.free + state.reserved);
-        let overhead =
-            Bytes(state.total).saturating_sub(allocatable).clamp(SMALLEST_CONTEXT, LARGEST_CONTEXT);
-        Ok(Self {
-            name,
-            capability: Some(capability),
-            limit: room.min(allocatable + overhead),
-            overhead,
-            allocatable,
-        })
+        // libtorch counts physical cores, but does not know of a container's CPU quota.
+        let cores =
+            std::thread::available_parallelism().map_or(1, usize::from).min(tch::get_num_threads() as usize);
+        let threads = options.threads.map_or(cores, usize::from);
+        tch::set_num_threads(threads as i32);
+        let (processor, overhead) = capability
+            .map_or((Processor::Cpu { threads }, PROCESS), |card| (Processor::Card(card), CUDA_CONTEXT));
+        Ok(Self { name: choice, processor, limit, overhead, earlier_peak: Bytes(0) })
     }
 
     pub fn is_card(&self) -> bool {
-        self.capability.is_some()
+        matches!(self.processor, Processor::Card(_))
     }
 
     /// A worker sees one card, so it is always number 0.
@@ -142,29 +125,50 @@ impl Device {
         if self.is_card() { tch::Device::Cuda(0) } else { tch::Device::Cpu }
     }
 
-    /// Measures a card. The CPU has no allocator to ask, so there `counted` stands for the use.
-    pub fn usage(&self, counted: Bytes) -> crate::Result<Usage> {
-        if !self.is_card() {
-            return Ok(Usage { used: counted, peak: counted, free: host::free_memory().unwrap_or_default() });
+    /// What there is to plan with. The overhead is measured afresh, because the driver loads
+    /// kernels and cuBLAS on their first use, outside libtorch's allocator.
+    pub fn room(&mut self) -> crate::Result<Room> {
+        if self.is_card() {
+            self.overhead = LARGEST_CONTEXT;
         }
-        let state = shim::card_memory()?;
-        Ok(Usage {
-            used: self.overhead + Bytes(state.reserved),
-            peak: self.overhead + Bytes(state.peak_reserved),
-            free: Bytes(state.free),
+        let usage = self.measure(Bytes(0))?;
+        // A host's free memory never holds still, so no promise rests on its last tenth.
+        let steady = if self.is_card() { usage.obtainable } else { Bytes(usage.obtainable.0 / 10 * 9) };
+        Ok(Room {
+            limit: self.limit,
+            available: self.limit.min(self.overhead + steady),
+            overhead: self.overhead,
         })
     }
 
-    /// Counts as overhead what the driver has taken since the device was opened. It loads kernels,
-    /// and cuBLAS, on their first use and outside libtorch's allocator.
-    pub fn remeasure_overhead(&mut self) -> crate::Result<()> {
-        if self.is_card() {
+    /// Asks a card's allocator. The CPU has none to ask, so there `counted` stands for what tensors hold.
+    pub fn measure(&mut self, counted: Bytes) -> crate::Result<Usage> {
+        let (held, peak, free) = if self.is_card() {
             let state = shim::card_memory()?;
-            let now = Bytes(state.free + state.reserved);
-            self.overhead = self.overhead + self.allocatable.saturating_sub(now);
-            self.allocatable = now;
-        }
-        Ok(())
+            // If less is in use than we took our context to be, part of that was another process's.
+            let outside = Bytes(state.total).saturating_sub(Bytes(state.free + state.reserved));
+            self.overhead = self.overhead.min(outside).max(CUDA_CONTEXT);
+            (Bytes(state.reserved), Bytes(state.peak_reserved), Bytes(state.free))
+        } else {
+            (counted, counted, host::free_memory().unwrap_or(self.limit))
+        };
+        self.earlier_peak = self.earlier_peak.max(peak);
+        Ok(Usage {
+            used: self.overhead + held,
+            peak: self.overhead + self.earlier_peak,
+            free,
+            obtainable: held + free,
+            permitted: self.limit.saturating_sub(self.overhead),
+        })
+    }
+
+    /// The most that tensors on a card take, beyond what they held before, while `work` runs.
+    pub fn temporaries_of(&mut self, work: impl FnOnce() -> crate::Result<()>) -> crate::Result<Bytes> {
+        self.measure(Bytes(0))?;
+        shim::reset_peaks()?;
+        let before = shim::card_memory()?.allocated;
+        work()?;
+        Ok(Bytes(shim::card_memory()?.peak_allocated).saturating_sub(Bytes(before)))
     }
 
     /// Gives memory that no tensor holds back to the driver and the system.
@@ -174,10 +178,19 @@ impl Device {
     }
 }
 
-/// A worker's use of its device.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Usage {
-    pub used: Bytes,
-    pub peak: Bytes,
-    pub free: Bytes,
+/// Returns the card's capability and the worker's limit.
+fn open_card(
+    card: Card,
+    asked: Bytes,
+    load: impl FnOnce() -> Result<()>,
+) -> Result<(Option<Capability>, Bytes)> {
+    let (capability, limit) = (card.capability, asked.min(card.memory));
+    ensure!(
+        capability >= Capability::TURING,
+        "its compute capability is {capability}, and libtorch needs 7.5"
+    );
+    load()?;
+    // The first tensor creates the context. It is empty, so it fits whatever the limit.
+    let _ = Tensor::f_empty([0], (Kind::Float, tch::Device::Cuda(0))).map_err(crate::Error::from)?;
+    Ok((Some(capability), limit))
 }

@@ -24,7 +24,7 @@ const char* guarded(Body body) {
 }  // namespace
 
 struct CardMemory {
-  uint64_t total, free, allocated, reserved, peak_reserved;
+  uint64_t total, free, allocated, reserved, peak_allocated, peak_reserved;
 };
 
 extern "C" const char* plimsoll_card_memory(CardMemory* out) {
@@ -36,12 +36,17 @@ extern "C" const char* plimsoll_card_memory(CardMemory* out) {
     out->free = free;
     out->allocated = stats.allocated_bytes[all].current;
     out->reserved = stats.reserved_bytes[all].current;
+    out->peak_allocated = stats.allocated_bytes[all].peak;
     out->peak_reserved = stats.reserved_bytes[all].peak;
   });
 }
 
 extern "C" const char* plimsoll_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
+}
+
+extern "C" const char* plimsoll_reset_peaks() {
+  return guarded([] { at::accelerator::resetPeakStats(0); });
 }
 
 extern "C" void plimsoll_trim_host_heap() { malloc_trim(0); }

@@ -15,12 +15,14 @@ pub struct CardMemory {
     pub allocated: u64,
     /// Held by the allocator: `allocated` and its cache.
     pub reserved: u64,
+    pub peak_allocated: u64,
     pub peak_reserved: u64,
 }
 
 unsafe extern "C" {
     safe fn plimsoll_card_memory(out: &mut CardMemory) -> *const c_char;
     safe fn plimsoll_empty_cache() -> *const c_char;
+    safe fn plimsoll_reset_peaks() -> *const c_char;
     safe fn plimsoll_trim_host_heap();
     fn plimsoll_parallel_for(
         tasks: usize,
@@ -45,6 +47,10 @@ pub fn card_memory() -> Result<CardMemory, TchError> {
 /// Returns the allocator's cached memory to the driver.
 pub fn empty_cache() -> Result<(), TchError> {
     check(plimsoll_empty_cache())
+}
+
+pub fn reset_peaks() -> Result<(), TchError> {
+    check(plimsoll_reset_peaks())
 }
 
 /// Returns the host's freed memory to the system, including holes in the middle of the heap.

@@ -4,12 +4,15 @@
 //! run out, the newest sequence gives up its own and is recomputed later. The oldest never does,
 //! and every sequence fits the pool alone, so all of them finish.
 
-use plimsoll_plan::units::{PageSize, Pages, Tokens};
+use plimsoll_plan::{
+    cost::StepLimits,
+    units::{PageSize, Pages, Tokens},
+};
 
 use super::sampling::{Draw, Pick, Sampling};
 use crate::{
     batch::Chunk,
-    memory::{PagePool, PageTable},
+    memory::{Moves, PagePool, PageTable},
 };
 
 /// A sequence to continue. `tokens` is not empty, and is shorter than `max_length`, which fits the pool.
@@ -45,6 +48,8 @@ struct Sequence<C> {
     job: Job,
     /// How many of its tokens are in the cache.
     computed: usize,
+    /// How many were there already when it first got pages.
+    cached: Option<Tokens>,
     table: PageTable,
     client: C,
 }
@@ -56,6 +61,21 @@ impl<C> Sequence<C> {
 
     fn pages_needed(&self, page_size: PageSize) -> Pages {
         page_size.pages_to_run(Tokens(self.job.tokens.len()))
+    }
+
+    fn take_pages(&mut self, page_size: PageSize) -> bool {
+        let needed = self.pages_needed(page_size);
+        if self.table.held() > Pages(0) {
+            return self.table.grow_to(needed);
+        }
+        // The last token is always computed, because only that gives its logits.
+        let Some(reused) = self.table.start_with(&self.job.tokens[..self.job.tokens.len() - 1], needed)
+        else {
+            return false;
+        };
+        self.computed = reused;
+        self.cached.get_or_insert(Tokens(reused));
+        true
     }
 
     fn take(&mut self, pick: Pick) -> Progress {
@@ -77,13 +97,13 @@ pub struct Batcher<C> {
     sequences: Vec<Sequence<C>>,
     pool: PagePool,
     page_size: PageSize,
-    max_sequences: usize,
     preemptions: u64,
 }
 
 impl<C> Batcher<C> {
-    pub fn new(pages: Pages, page_size: PageSize, max_sequences: usize) -> Self {
-        Self { sequences: Vec::new(), pool: PagePool::new(pages), page_size, max_sequences, preemptions: 0 }
+    /// Its pool has no pages until it is resized.
+    pub fn new(page_size: PageSize) -> Self {
+        Self { sequences: Vec::new(), pool: PagePool::new(page_size), page_size, preemptions: 0 }
     }
 
     pub fn pool(&self) -> &PagePool {
@@ -102,26 +122,27 @@ impl<C> Batcher<C> {
         self.sequences.is_empty()
     }
 
-    /// The pages left once every sequence, preempted or not, has what it needs now.
-    pub fn spare_pages(&self) -> Pages {
+    /// The pages with which every sequence, preempted or not, would have what it needs now.
+    pub fn demand(&self) -> Pages {
         let owed = |sequence: &Sequence<C>| {
             sequence.pages_needed(self.page_size).saturating_sub(sequence.table.held())
         };
-        self.pool.free().saturating_sub(self.sequences.iter().map(owed).sum())
+        self.pool.held() + self.sequences.iter().map(owed).sum()
     }
 
-    pub fn spare_sequences(&self) -> usize {
-        self.max_sequences - self.sequences.len()
+    /// No step can run in a pool that is smaller than this.
+    pub fn oldest_need(&self) -> Pages {
+        self.sequences.first().map_or(Pages(0), |oldest| oldest.pages_needed(self.page_size))
     }
 
-    pub fn has_room_for(&self, job: &Job) -> bool {
-        self.spare_sequences() > 0
-            && self.page_size.pages_to_run(Tokens(job.tokens.len())) <= self.spare_pages()
-    }
-
-    /// Takes a job that there is room for.
     pub fn admit(&mut self, job: Job, client: C) {
-        self.sequences.push(Sequence { job, computed: 0, table: self.pool.empty_table(), client });
+        self.sequences.push(Sequence {
+            job,
+            computed: 0,
+            cached: None,
+            table: self.pool.empty_table(),
+            client,
+        });
     }
 
     /// Drops the sequences whose clients fail the test, which frees their pages.
@@ -129,18 +150,29 @@ impl<C> Batcher<C> {
         self.sequences.retain(|sequence| keep(&sequence.client));
     }
 
-    /// Drops the sequences that have a share of `step`, and returns their clients.
-    pub fn abandon(&mut self, step: &Step) -> Vec<C> {
-        let mut shares = step.0.iter();
-        let dropped = self.sequences.extract_if(.., |_| shares.next().is_some_and(|&share| share > 0));
-        dropped.map(|sequence| sequence.client).collect()
+    pub fn remove_oldest(&mut self) -> Option<C> {
+        (!self.is_idle()).then(|| self.sequences.remove(0).client)
     }
 
-    /// Plans a step of at most `budget` tokens. Decoding sequences come first, so that a long
-    /// prompt never stalls a running stream; prompts share what is left, oldest first.
-    pub fn schedule(&mut self, budget: Tokens) -> Step {
-        let runnable = self.hand_out_pages();
-        let (mut shares, mut left) = (vec![0; runnable], budget.0);
+    /// Takes the pages of the newest sequence that has any, unless that is the oldest.
+    pub fn preempt_newest(&mut self) -> bool {
+        self.preempt_newest_from(1)
+    }
+
+    /// Resizes the pool, preempting as far as it must. The moves must then be made in the KV cache.
+    #[must_use]
+    pub fn resize(&mut self, pages: Pages) -> Moves {
+        while self.pool.held() > pages && self.preempt_newest_from(0) {}
+        let moves = self.pool.resize(pages);
+        self.sequences.iter_mut().for_each(|sequence| sequence.table.follow(&moves));
+        moves
+    }
+
+    /// Plans a step. Decoding sequences come first, so that a long prompt never stalls a running
+    /// stream; prompts share what is left, oldest first.
+    pub fn schedule(&mut self, limits: StepLimits) -> Step {
+        let runnable = self.hand_out_pages(limits.sequences);
+        let (mut shares, mut left) = (vec![0; runnable], limits.tokens.0);
         for decoding in [true, false] {
             for (sequence, share) in self.sequences.iter().zip(&mut shares) {
                 if (sequence.pending() == 1) == decoding {
@@ -153,21 +185,29 @@ impl<C> Batcher<C> {
     }
 
     /// Returns how many sequences, from the oldest on, have all the pages that they need.
-    fn hand_out_pages(&mut self) -> usize {
-        for index in 0..self.sequences.len() {
-            let (older, newer) = self.sequences.split_at_mut(index + 1);
-            let sequence = &mut older[index];
-            while !sequence.table.grow_to(sequence.pages_needed(self.page_size)) {
-                let Some(newest) = newer.iter_mut().rfind(|other| other.table.held() > Pages(0)) else {
+    fn hand_out_pages(&mut self, most: usize) -> usize {
+        let count = self.sequences.len().min(most);
+        for index in 0..count {
+            while !self.sequences[index].take_pages(self.page_size) {
+                if !self.preempt_newest_from(index + 1) {
                     // It keeps what it has, and waits for an older sequence to end.
                     return index;
-                };
-                newest.table.clear();
-                newest.computed = 0;
-                self.preemptions += 1;
+                }
             }
         }
-        self.sequences.len()
+        count
+    }
+
+    /// Its full pages stay in the prefix cache, so what is not needed meanwhile is not computed again.
+    fn preempt_newest_from(&mut self, first: usize) -> bool {
+        let mut candidates = self.sequences.iter_mut().skip(first);
+        let Some(newest) = candidates.rfind(|sequence| sequence.table.held() > Pages(0)) else {
+            return false;
+        };
+        newest.table.clear();
+        newest.computed = 0;
+        self.preemptions += 1;
+        true
     }
 
     /// What the model must compute for `step`, and a draw for each chunk that wants logits.
@@ -184,15 +224,17 @@ impl<C> Batcher<C> {
     }
 
     /// Records a step that succeeded, with a pick for each draw. A step that failed needs no undoing.
-    pub fn commit(&mut self, step: Step, picks: Vec<Pick>, mut tell: impl FnMut(&C, Progress)) {
+    /// Clients are also told how many of their tokens came from the prefix cache.
+    pub fn commit(&mut self, step: Step, picks: Vec<Pick>, mut tell: impl FnMut(&C, Progress, Tokens)) {
         let (mut shares, mut picks) = (step.0.into_iter(), picks.into_iter());
         self.sequences.retain_mut(|sequence| {
             sequence.computed += shares.next().unwrap_or(0);
+            sequence.table.record(&sequence.job.tokens[..sequence.computed]);
             if sequence.pending() > 0 {
                 return true;
             }
             let progress = sequence.take(picks.next().flatten());
-            tell(&sequence.client, progress);
+            tell(&sequence.client, progress, sequence.cached.unwrap_or_default());
             matches!(progress, Progress::Token(_))
         });
     }

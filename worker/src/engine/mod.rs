@@ -3,56 +3,34 @@
 pub mod batcher;
 pub mod runner;
 pub mod sampling;
+pub mod start;
+
+mod client;
+mod elastic;
+mod recovery;
 
 use std::{
     sync::mpsc::{Receiver, RecvTimeoutError},
     time::{Duration, Instant},
 };
 
-use plimsoll_plan::units::{Bytes, Pages, Tokens};
-use tokio::sync::mpsc;
+use plimsoll_plan::{
+    cost::StepLimits,
+    options::EngineOptions,
+    units::{Bytes, Pages, Tokens},
+};
 
+pub use self::client::{Client, Event, Lease};
 use self::{
-    batcher::{Batcher, Job, Progress, Step},
+    batcher::{Batcher, Job},
+    elastic::Survey,
+    recovery::Recovery,
     runner::Runner,
 };
 use crate::{Error, Result, device::Usage};
 
-/// How often an idle engine reports, and how often a busy one asks the driver about memory.
+/// How often an idle engine reports, and how often any engine asks the driver about memory.
 const HEARTBEAT: Duration = Duration::from_millis(250);
-
-/// A scheduler's booking for one sequence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Lease(pub u64);
-
-/// Who waits for a sequence. Dropping the receiver of `events` cancels it.
-pub struct Client {
-    pub lease: Lease,
-    pub deadline: Option<Instant>,
-    /// Has room for every event of its job, so the step loop never waits for a reader.
-    events: mpsc::Sender<Event>,
-}
-
-impl Client {
-    pub fn new(job: &Job, lease: Lease, deadline: Option<Instant>) -> (Self, mpsc::Receiver<Event>) {
-        let (events, receiver) = mpsc::channel(job.max_length.saturating_sub(Tokens(job.tokens.len())).0 + 2);
-        (Self { lease, deadline, events }, receiver)
-    }
-
-    fn tell(&self, event: Event) {
-        // It can only fail if the client has left, which the next turn of the loop notices.
-        let _ = self.events.try_send(event);
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Event {
-    Accepted,
-    Declined,
-    Progress(Progress),
-    DeadlineExceeded,
-    OutOfMemory,
-}
 
 /// The engine's state between two steps.
 #[derive(Debug, Clone, Default)]
@@ -60,7 +38,11 @@ pub struct Report {
     pub spare_pages: Pages,
     pub spare_sequences: usize,
     pub leases: Vec<Lease>,
-    pub used_pages: Pages,
+    /// What the pool could hold now.
+    pub usable_pages: Pages,
+    pub held_pages: Pages,
+    pub cached_pages: Pages,
+    pub weights: Bytes,
     pub kv_cache: Bytes,
     pub usage: Usage,
     pub preemptions: u64,
@@ -78,39 +60,59 @@ pub struct Counters {
 pub struct Engine {
     runner: Runner,
     batcher: Batcher<Client>,
-    /// The planned step size, or less for a while after an allocation has failed.
-    budget: Tokens,
+    survey: Survey,
+    recovery: Recovery,
     counters: Counters,
-    last_measured: Option<(Instant, Usage)>,
+    idle_release: Duration,
+    idle_unload: Option<Duration>,
+    /// `None` while there are sequences.
+    idle_since: Option<Instant>,
 }
 
 impl Engine {
-    pub fn new(runner: Runner) -> Self {
-        let plan = runner.plan;
-        let batcher = Batcher::new(plan.pages, plan.page_size, plan.step.sequences);
-        Self { runner, batcher, budget: plan.step.tokens, counters: Counters::default(), last_measured: None }
+    pub fn new(mut runner: Runner, options: &EngineOptions, now: Instant) -> Result<Self> {
+        Ok(Self {
+            batcher: Batcher::new(runner.plan.page_size),
+            survey: Survey::take(&mut runner, now)?,
+            recovery: Recovery::default(),
+            counters: Counters::default(),
+            idle_release: options.idle_release,
+            idle_unload: options.idle_unload,
+            idle_since: None,
+            runner,
+        })
     }
 
-    /// Runs until `inbox` closes or the device fails.
+    /// Runs until `inbox` closes, or fails with an error after which the device cannot be trusted.
     pub fn run(mut self, inbox: &Receiver<(Job, Client)>, mut publish: impl FnMut(Report)) -> Result<()> {
         loop {
-            publish(self.report(Instant::now())?);
+            publish(self.report());
             let patience = if self.batcher.is_idle() { HEARTBEAT } else { Duration::ZERO };
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 received => received.ok(),
             };
-            self.drop_unwanted(Instant::now());
-            for (job, client) in first.into_iter().chain(inbox.try_iter()) {
-                self.offer(job, client);
-            }
-            self.step()?;
+            self.turn(first.into_iter().chain(inbox.try_iter()), Instant::now())?;
+        }
+    }
+
+    /// Frees what is no longer wanted, takes or declines the arrivals, and runs a step if there is work.
+    pub fn turn(&mut self, arrivals: impl IntoIterator<Item = (Job, Client)>, now: Instant) -> Result<()> {
+        self.batcher.retain(|client| client.still_waits(now));
+        self.keep_survey_fresh(now)?;
+        arrivals.into_iter().for_each(|(job, client)| self.offer(job, client));
+
+        let mut attempted = Tokens(0);
+        match self.work(&mut attempted, now) {
+            Err(Error::OutOfMemory(cause)) => self.recover(attempted, &cause, now),
+            outcome => outcome,
         }
     }
 
     /// A scheduler admits by a report that may be stale, so the engine checks again.
-    pub fn offer(&mut self, job: Job, client: Client) {
-        if !self.batcher.has_room_for(&job) {
+    fn offer(&mut self, job: Job, client: Client) {
+        let (pages, sequences) = self.spare();
+        if sequences == 0 || self.runner.plan.page_size.pages_to_run(Tokens(job.tokens.len())) > pages {
             return client.tell(Event::Declined);
         }
         client.tell(Event::Accepted);
@@ -118,67 +120,55 @@ impl Engine {
         self.counters.accepted += 1;
     }
 
-    /// Frees the sequences whose clients have left or run out of time.
-    pub fn drop_unwanted(&mut self, now: Instant) {
-        self.batcher.retain(|client| {
-            let late = client.deadline.is_some_and(|deadline| deadline <= now);
-            if late {
-                client.tell(Event::DeadlineExceeded);
-            }
-            !late && !client.events.is_closed()
-        });
+    /// The pages and the sequences that can still be promised.
+    fn spare(&self) -> (Pages, usize) {
+        let pages = self.recovery.restrain(self.usable_pages()).saturating_sub(self.batcher.demand());
+        (pages, self.survey.allowance.step.sequences.saturating_sub(self.batcher.clients().len()))
     }
 
-    /// Schedules, runs and commits one step, if there is anything to do.
-    pub fn step(&mut self) -> Result<()> {
+    fn work(&mut self, attempted: &mut Tokens, now: Instant) -> Result<()> {
+        if !self.batcher.is_idle() {
+            self.runner.load_weights()?;
+        }
+        self.fit_pool(now)?;
         if self.batcher.is_idle() {
-            return Ok(());
+            self.recovery = Recovery::default();
+            return self.rest(now);
         }
-        let step = self.batcher.schedule(self.budget);
+        self.idle_since = None;
+
+        let allowed = self.survey.allowance.step;
+        let step =
+            self.batcher.schedule(StepLimits { tokens: self.recovery.shorten(allowed.tokens), ..allowed });
+        *attempted = step.tokens();
         let (chunks, draws) = self.batcher.work(&step);
-        match self.runner.step(&chunks, &draws) {
-            Ok(picks) => {
-                self.batcher.commit(step, picks, |client, progress| client.tell(Event::Progress(progress)));
-                self.counters.steps += 1;
-                self.budget = self.runner.plan.step.tokens.min(self.budget + Tokens(1 + self.budget.0 / 8));
-                Ok(())
-            }
-            Err(Error::OutOfMemory(cause)) => self.recover(&step, &cause),
-            Err(error) => Err(error),
-        }
+        let picks = self.runner.step(&chunks, &draws)?;
+        self.batcher
+            .commit(step, picks, |client, progress, cached| client.tell(Event::Progress(progress, cached)));
+        self.counters.steps += 1;
+        self.recovery.step_succeeded(now);
+        Ok(())
     }
 
-    /// The plan leaves room for every step, so something else has taken memory.
-    fn recover(&mut self, step: &Step, cause: &str) -> Result<()> {
-        tracing::warn!("a step of {} ran out of memory: {cause}", step.tokens());
-        if step.tokens() > Tokens(1) {
-            self.budget = Tokens(step.tokens().0 / 2);
-            self.counters.oom_recoveries += 1;
-        } else {
-            self.batcher.abandon(step).iter().for_each(|client| client.tell(Event::OutOfMemory));
-        }
-        self.runner.device.release_cached()
+    fn hand_back_oldest(&mut self) {
+        self.batcher.remove_oldest().inspect(|client| client.tell(Event::Declined));
     }
 
-    pub fn report(&mut self, now: Instant) -> Result<Report> {
-        let (plan, device, pool) = (self.runner.plan, self.runner.device, self.batcher.pool());
-        // On the CPU, a page costs nothing until it is first used.
-        let kv_cache = if device.is_card() { plan.kv_cache() } else { plan.page_bytes * pool.touched().0 };
-        let (at, usage) = match self.last_measured {
-            Some((at, usage)) if now < at + HEARTBEAT && !self.batcher.is_idle() => (at, usage),
-            _ => (now, device.usage(plan.weights + kv_cache)?),
-        };
-        self.last_measured = Some((at, usage));
+    pub fn report(&mut self) -> Report {
         self.counters.reports += 1;
-        Ok(Report {
-            spare_pages: self.batcher.spare_pages(),
-            spare_sequences: self.batcher.spare_sequences(),
+        let (spare_pages, spare_sequences) = self.spare();
+        Report {
+            spare_pages,
+            spare_sequences,
             leases: self.batcher.clients().map(|client| client.lease).collect(),
-            used_pages: plan.pages.saturating_sub(pool.free()),
-            kv_cache,
-            usage,
+            usable_pages: self.usable_pages(),
+            held_pages: self.batcher.pool().held(),
+            cached_pages: self.batcher.pool().cached(),
+            weights: self.runner.weights(),
+            kv_cache: self.runner.cache().bytes(),
+            usage: self.survey.usage,
             preemptions: self.batcher.preemptions(),
             counters: self.counters,
-        })
+        }
     }
 }

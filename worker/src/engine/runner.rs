@@ -1,77 +1,79 @@
-//! A model on a device, with its KV cache: loads it within a plan, and runs one step at a time.
+//! A model on a device, with its KV cache. It runs one step at a time.
 
-use std::path::Path;
-
-use anyhow::{Context, ensure};
 use plimsoll_plan::{
     config::ModelConfig,
-    cost::{MemoryPlan, Target},
-    device::{Capability, Dtype},
+    cost::MemoryPlan,
+    device::Dtype,
     headers::Headers,
-    options::EngineOptions,
-    units::Tokens,
+    units::{Bytes, Pages},
 };
 use tch::{Kind, Tensor};
 
 use super::sampling::{self, Draw, Pick};
 use crate::{
-    Result,
-    backend::{self, Backend},
+    Error, Result,
+    backend::Backend,
     batch::{Batch, Chunk},
-    device::Device,
-    memory::KvCache,
+    device::{Device, Usage},
+    memory::{KvCache, Moves},
     model::Llama,
     weights::Weights,
 };
 
+/// Made by [`start`](super::start).
 pub struct Runner {
     pub device: Device,
     pub config: ModelConfig,
     pub dtype: Dtype,
     pub plan: MemoryPlan,
-    backend: Box<dyn Backend>,
-    model: Llama,
-    cache: KvCache,
+    pub(super) headers: Headers,
+    pub(super) backend: Box<dyn Backend>,
+    /// `None` while the weights are unloaded.
+    pub(super) model: Option<Llama>,
+    pub(super) cache: KvCache,
 }
 
 impl Runner {
-    /// A model that cannot fit is refused before any weight is read.
-    pub fn load(mut device: Device, folder: &Path, options: &EngineOptions) -> anyhow::Result<Self> {
-        let (config, headers) = (ModelConfig::read(folder)?, Headers::read(folder)?);
-        let dtype = match device.capability {
-            None => options.dtype.or(headers.stored_dtype()),
-            Some(capability) if capability >= Capability::AMPERE => options.dtype.or(Dtype::Bf16),
-            Some(capability) => {
-                let dtype = options.dtype.or(Dtype::F16);
-                ensure!(
-                    dtype != Dtype::Bf16,
-                    "bf16 needs compute capability 8.0, and the card has {capability}; use --dtype f16"
-                );
-                dtype
-            }
-        };
-        let backend = backend::choose(&device, dtype, config.heads, options.backend)?;
-        device.release_cached()?;
-        device.remeasure_overhead()?;
-
-        let target = Target {
-            on_card: device.is_card(),
-            backend: backend.kind(),
-            dtype,
-            limit: device.limit,
-            overhead: device.overhead,
-            kv_cache: options.kv_cache_tokens.map(|tokens| Tokens(tokens.get())),
-        };
-        let plan = MemoryPlan::new(&config, target)
-            .with_context(|| format!("too little memory on {}", device.name))?;
-        let model = Llama::load(&Weights { headers: &headers, backend: &*backend }, &config)?;
-        device.release_cached()?;
-        let cache = KvCache::new(config.layers, config.heads, plan.page_size, plan.pages, backend.layout())?;
-        Ok(Self { device, config, dtype, plan, backend, model, cache })
-    }
-
     pub fn backend_name(&self) -> String {
         self.backend.name()
+    }
+
+    pub fn cache(&self) -> &KvCache {
+        &self.cache
+    }
+
+    /// What the weights take now.
+    pub fn weights(&self) -> Bytes {
+        self.model.as_ref().map_or(Bytes(0), |_| self.plan.weights)
+    }
+
+    pub fn measure(&mut self) -> Result<Usage> {
+        self.device.measure(self.weights() + self.cache.bytes())
+    }
+
+    /// Does nothing if they are loaded. After an error, none of them are.
+    pub fn load_weights(&mut self) -> Result<()> {
+        if self.model.is_none() {
+            self.model = Some(Llama::load(
+                &Weights { headers: &self.headers, backend: &*self.backend },
+                &self.config,
+            )?);
+            self.device.measure(self.plan.loading)?;
+            self.device.release_cached()?;
+        }
+        Ok(())
+    }
+
+    pub fn unload_weights(&mut self) -> Result<()> {
+        self.model = None;
+        self.device.release_cached()
+    }
+
+    /// See [`KvCache::resize`].
+    pub fn resize_cache(&mut self, moves: &Moves, pages: Pages) -> Result<()> {
+        self.cache.compact(moves)?;
+        self.device.release_cached()?;
+        self.cache.resize(pages, || self.device.release_cached())
     }
 
     /// One forward pass, and a pick for each draw. Running the same step again is harmless.
@@ -95,8 +97,10 @@ impl Runner {
     }
 
     fn forward(&mut self, chunks: &[Chunk], settings: &[f32]) -> Result<(Option<Tensor>, Batch)> {
+        let model =
+            self.model.as_ref().ok_or_else(|| Error::Torch("the weights are not loaded".to_owned()))?;
         let batch = Batch::upload(chunks, settings, self.plan.page_size, self.device.torch())?;
         self.cache.clear_fresh_pages(&batch)?;
-        Ok((self.model.forward(&*self.backend, &batch, &self.cache)?, batch))
+        Ok((model.forward(&*self.backend, &batch, &self.cache)?, batch))
     }
 }

@@ -2,20 +2,22 @@
 
 use plimsoll_plan::{
     config::Heads,
-    units::{PageSize, Pages},
+    units::{Bytes, PageSize, Pages},
 };
 use tch::Tensor;
 
-use crate::{Result, backend::Layout, batch::Batch};
+use super::Moves;
+use crate::{Error, Result, backend::Layout, batch::Batch, scalar::scalar};
 
 /// One tensor a layer: `[pages, page tokens × 2 × kv heads × dim]`. The order inside a page is the
 /// backend's own business.
 pub struct KvCache {
     layers: Vec<Tensor>,
+    page_width: i64,
+    layout: Layout,
 }
 
 impl KvCache {
-    /// The pages are left untouched, so on the CPU they cost nothing until they are used.
     pub fn new(
         layers: usize,
         heads: Heads,
@@ -23,23 +25,100 @@ impl KvCache {
         pages: Pages,
         layout: Layout,
     ) -> Result<Self> {
-        let shape = [pages.0 as i64, (page_size.get() * 2 * heads.kv_width()) as i64];
-        let layers = (0..layers).map(|_| Ok(Tensor::f_empty(shape, (layout.weights, layout.device))?));
-        Ok(Self { layers: layers.collect::<Result<_>>()? })
+        let mut cache =
+            Self { layers: Vec::new(), page_width: (page_size.get() * 2 * heads.kv_width()) as i64, layout };
+        cache.layers = (0..layers).map(|_| cache.allocate(pages)).collect::<Result<_>>()?;
+        Ok(cache)
     }
 
     pub fn layers(&self) -> &[Tensor] {
         &self.layers
     }
 
+    /// The pages that every layer has. Layers differ only after a resize that failed half-way.
+    pub fn pages(&self) -> Pages {
+        self.layers.iter().map(pages_of).min().unwrap_or_default()
+    }
+
+    pub fn bytes(&self) -> Bytes {
+        Bytes(self.layout.weights.elt_size_in_bytes() as u64) * self.layers.iter().map(Tensor::numel).sum()
+    }
+
     /// Zeroes the pages that `batch` starts to fill. Kernels read whole pages and give the unused
     /// part a weight of 0, which would not hide a NaN left by an earlier request.
     pub fn clear_fresh_pages(&mut self, batch: &Batch) -> Result<()> {
         if let Some(pages) = &batch.fresh_pages {
+            let zero = scalar(0_f32)?;
             for layer in &mut self.layers {
-                let _ = layer.f_index_fill_(0, pages, 0)?;
+                let _ = layer.f_index_fill_int_tensor_(0, pages, &zero)?;
             }
         }
         Ok(())
     }
+
+    /// Copies pages inside each layer, a run of neighbours at a time. It allocates nothing.
+    pub fn compact(&mut self, moves: &Moves) -> Result<()> {
+        let moves: Vec<(i64, i64)> = moves.iter().map(|(from, to)| (from.0.into(), to.0.into())).collect();
+        for run in moves.chunk_by(|&(from, to), &next| next == (from + 1, to + 1)) {
+            let ((from, to), length) = (run[0], run.len() as i64);
+            for layer in &self.layers {
+                layer.f_narrow(0, to, length)?.f_copy_(&layer.f_narrow(0, from, length)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes the size and keeps the first pages. It goes a layer at a time, and calls `release`
+    /// after each, so that only one layer ever exists twice.
+    ///
+    /// After an error the cache is still valid up to [`pages`](Self::pages). That is at least the
+    /// smaller of the two sizes, or else 0, if a layer could not be brought back from the host.
+    pub fn resize(&mut self, pages: Pages, release: impl Fn() -> Result<()>) -> Result<()> {
+        for index in 0..self.layers.len() {
+            if pages_of(&self.layers[index]) == pages {
+                continue;
+            }
+            match self.resized(&self.layers[index], pages) {
+                Ok(layer) => self.layers[index] = layer,
+                Err(Error::OutOfMemory(_)) => self.resize_through_host(index, pages, &release)?,
+                Err(error) => return Err(error),
+            }
+            release()?;
+        }
+        Ok(())
+    }
+
+    fn resize_through_host(
+        &mut self,
+        index: usize,
+        pages: Pages,
+        release: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let kept = pages.min(pages_of(&self.layers[index]));
+        let parked = self.layers[index].f_narrow(0, 0, kept.0 as i64)?.f_to_device(tch::Device::Cpu)?;
+        self.layers[index] = self.allocate(Pages(0))?;
+        release()?;
+        match self.resized(&parked, pages) {
+            Ok(layer) => self.layers[index] = layer,
+            Err(error) => {
+                self.layers[index] = self.resized(&parked, kept)?;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn resized(&self, layer: &Tensor, pages: Pages) -> Result<Tensor> {
+        let (new, kept) = (self.allocate(pages)?, pages.min(pages_of(layer)).0 as i64);
+        new.f_narrow(0, 0, kept)?.f_copy_(&layer.f_narrow(0, 0, kept)?)?;
+        Ok(new)
+    }
+
+    fn allocate(&self, pages: Pages) -> Result<Tensor> {
+        Ok(Tensor::f_empty([pages.0 as i64, self.page_width], (self.layout.weights, self.layout.device))?)
+    }
+}
+
+fn pages_of(layer: &Tensor) -> Pages {
+    Pages(layer.size().first().map_or(0, |&pages| pages as usize))
 }

@@ -1,7 +1,10 @@
-//! The KV cache: its tensors, and who holds which page of them.
+//! The KV cache: its tensors, who holds which page of them, and what the pages are known to hold.
 
 mod cache;
 mod pool;
+mod prefixes;
+#[cfg(test)]
+mod tests;
 
 pub use cache::KvCache;
-pub use pool::{PageId, PagePool, PageTable};
+pub use pool::{Moves, PageId, PagePool, PageTable};

@@ -1,55 +1,147 @@
-//! The page pool: every page is either free or in exactly one table.
+//! The page pool. A page is held by one or more tables, or cached, or empty.
+//! A cached page keeps its prefix until something else needs the room, so it counts as free.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
-use plimsoll_plan::units::Pages;
+use plimsoll_plan::units::{PageSize, Pages};
+
+use super::prefixes::{Prefix, Prefixes};
 
 /// A page's index in the KV cache.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
-#[derive(Debug)]
+/// Where pages went when the pool shrank.
+pub type Moves = BTreeMap<PageId, PageId>;
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Page {
+    holders: usize,
+    /// Its key in `Stock::cached`, while it is there.
+    released: u64,
+}
+
+#[derive(Debug, Default)]
 struct Stock {
-    total: usize,
-    /// Pages from this one on have never been handed out.
-    untouched: usize,
-    /// Reused first, so that few pages are ever touched.
-    returned: Vec<PageId>,
+    pages: Vec<Page>,
+    /// The lowest is handed out first, which leaves little to move when the pool shrinks.
+    empty: BTreeSet<PageId>,
+    /// Least recently released first.
+    cached: BTreeMap<u64, PageId>,
+    prefixes: Prefixes,
+    releases: u64,
 }
 
 impl Stock {
-    fn free(&self) -> usize {
-        self.total - self.untouched + self.returned.len()
+    fn free(&self) -> Pages {
+        Pages(self.empty.len() + self.cached.len())
+    }
+
+    fn evict(&mut self) -> bool {
+        let Some((_, page)) = self.cached.pop_first() else { return false };
+        self.prefixes.forget(page);
+        self.empty.insert(page)
+    }
+
+    fn take(&mut self) -> Option<PageId> {
+        if self.empty.is_empty() {
+            self.evict();
+        }
+        self.empty.pop_first().inspect(|page| self.pages[page.0 as usize].holders = 1)
+    }
+
+    fn share(&mut self, id: PageId) {
+        let page = &mut self.pages[id.0 as usize];
+        if page.holders == 0 {
+            self.cached.remove(&page.released);
+        }
+        page.holders += 1;
+    }
+
+    fn release(&mut self, id: PageId) {
+        let page = &mut self.pages[id.0 as usize];
+        page.holders -= 1;
+        if page.holders == 0 && self.prefixes.knows(id) {
+            self.releases += 1;
+            page.released = self.releases;
+            self.cached.insert(self.releases, id);
+        } else if page.holders == 0 {
+            self.empty.insert(id);
+        }
     }
 }
 
 #[derive(Debug)]
-pub struct PagePool(Rc<RefCell<Stock>>);
+pub struct PagePool {
+    stock: Rc<RefCell<Stock>>,
+    page_size: PageSize,
+}
 
 impl PagePool {
-    pub fn new(total: Pages) -> Self {
-        Self(Rc::new(RefCell::new(Stock { total: total.0, untouched: 0, returned: Vec::new() })))
+    /// It starts with no pages.
+    pub fn new(page_size: PageSize) -> Self {
+        Self { stock: Rc::default(), page_size }
     }
 
-    pub fn free(&self) -> Pages {
-        Pages(self.0.borrow().free())
+    pub fn size(&self) -> Pages {
+        Pages(self.stock.borrow().pages.len())
     }
 
-    /// The most pages that have been in use at once.
-    pub fn touched(&self) -> Pages {
-        Pages(self.0.borrow().untouched)
+    /// The pages that tables hold. A shared one counts once.
+    pub fn held(&self) -> Pages {
+        self.size().saturating_sub(self.stock.borrow().free())
+    }
+
+    pub fn cached(&self) -> Pages {
+        Pages(self.stock.borrow().cached.len())
     }
 
     pub fn empty_table(&self) -> PageTable {
-        PageTable { pages: Vec::new(), stock: Rc::clone(&self.0) }
+        let (stock, page_size) = (Rc::clone(&self.stock), self.page_size);
+        PageTable { pages: Vec::new(), recorded: 0, prefix: Prefix::default(), stock, page_size }
+    }
+
+    /// Changes the size, though not to less than is held. Cached pages are kept as far as they fit.
+    /// The moves must then be made in the KV cache and in every table.
+    #[must_use]
+    pub fn resize(&mut self, size: Pages) -> Moves {
+        let (old, new) = (self.size().0, size.max(self.held()).0);
+        let stock = &mut *self.stock.borrow_mut();
+        stock.empty.extend((old..new).map(|index| PageId(index as u32)));
+        while stock.empty.len() < old.saturating_sub(new) && stock.evict() {}
+
+        let empty_beyond = stock.empty.split_off(&PageId(new as u32));
+        let stranded =
+            (new..old).map(|index| PageId(index as u32)).filter(|page| !empty_beyond.contains(page));
+        let moves: Moves = stranded.zip(std::iter::from_fn(|| stock.empty.pop_first())).collect();
+        for (&from, &to) in &moves {
+            let page = stock.pages[from.0 as usize];
+            stock.pages[to.0 as usize] = page;
+            stock.prefixes.moved(from, to);
+            if page.holders == 0 {
+                stock.cached.insert(page.released, to);
+            }
+        }
+        stock.pages.resize(new, Page::default());
+        moves
     }
 }
 
 /// One sequence's pages, in order. Dropping it returns them.
+///
+/// A page that is full never changes again, and only such pages are shared.
 #[derive(Debug)]
 pub struct PageTable {
     pages: Vec<PageId>,
+    /// How many of them make up `prefix`.
+    recorded: usize,
+    prefix: Prefix,
     stock: Rc<RefCell<Stock>>,
+    page_size: PageSize,
 }
 
 impl PageTable {
@@ -64,68 +156,59 @@ impl PageTable {
     /// Takes all the pages needed to hold `wanted`, or none.
     #[must_use]
     pub fn grow_to(&mut self, wanted: Pages) -> bool {
-        let mut stock = self.stock.borrow_mut();
-        if wanted.saturating_sub(self.held()).0 > stock.free() {
-            return false;
+        let (mut stock, missing) = (self.stock.borrow_mut(), wanted.saturating_sub(Pages(self.pages.len())));
+        let enough = missing <= stock.free();
+        if enough {
+            self.pages.extend(std::iter::from_fn(|| stock.take()).take(missing.0));
         }
-        while self.held() < wanted {
-            let page = stock.returned.pop().unwrap_or_else(|| {
-                stock.untouched += 1;
-                PageId(stock.untouched as u32 - 1)
-            });
-            self.pages.push(page);
-        }
-        true
+        enough
     }
 
+    /// Starts again with `wanted` pages, or with none. The first are those that already hold the
+    /// start of `tokens`, and the number of tokens in them is returned.
+    #[must_use]
+    pub fn start_with(&mut self, tokens: &[u32], wanted: Pages) -> Option<usize> {
+        self.clear();
+        let mut stock = self.stock.borrow_mut();
+        for next in tokens.chunks_exact(self.page_size.get()) {
+            let Some((longer, page)) = stock.prefixes.extend(self.prefix, next) else { break };
+            stock.share(page);
+            self.pages.push(page);
+            (self.prefix, self.recorded) = (longer, self.pages.len());
+        }
+        drop(stock);
+        if self.grow_to(wanted) {
+            return Some(self.recorded * self.page_size.get());
+        }
+        self.clear();
+        None
+    }
+
+    /// Offers the pages that `computed`, the sequence's tokens in the cache, has newly filled.
+    pub fn record(&mut self, computed: &[u32]) {
+        let prefixes = &mut self.stock.borrow_mut().prefixes;
+        for (tokens, &page) in
+            computed.chunks_exact(self.page_size.get()).zip(&self.pages).skip(self.recorded)
+        {
+            self.prefix = prefixes.record(self.prefix, tokens, page);
+            self.recorded += 1;
+        }
+    }
+
+    pub fn follow(&mut self, moves: &Moves) {
+        self.pages.iter_mut().for_each(|page| *page = *moves.get(page).unwrap_or(page));
+    }
+
+    /// The last page goes first, so that a prefix is evicted from its end.
     pub fn clear(&mut self) {
-        self.stock.borrow_mut().returned.append(&mut self.pages);
+        let mut stock = self.stock.borrow_mut();
+        self.pages.drain(..).rev().for_each(|page| stock.release(page));
+        (self.prefix, self.recorded) = Default::default();
     }
 }
 
 impl Drop for PageTable {
     fn drop(&mut self) {
         self.clear();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..Default::default() })]
-
-        #[test]
-        fn every_page_is_free_or_in_one_table(total in 0..40_usize, moves in vec((0..6_usize, 0..4, 0..20_usize), 0..200)) {
-            let pool = PagePool::new(Pages(total));
-            let mut tables: Vec<_> = (0..6).map(|_| pool.empty_table()).collect();
-            let mut most_held = 0;
-            for (table, action, wanted) in moves {
-                let (before, free) = (tables[table].pages().to_vec(), pool.free().0);
-                match action {
-                    0 => tables[table].clear(),
-                    1 => tables[table] = pool.empty_table(),
-                    _ => {
-                        let grew = tables[table].grow_to(Pages(wanted));
-                        prop_assert_eq!(grew, wanted <= before.len() + free);
-                        prop_assert_eq!(tables[table].held().0, if grew { wanted.max(before.len()) } else { before.len() });
-                        prop_assert!(tables[table].pages().starts_with(&before));
-                    }
-                }
-                let held: Vec<_> = tables.iter().flat_map(PageTable::pages).collect();
-                most_held = most_held.max(held.len());
-                prop_assert_eq!(held.iter().collect::<BTreeSet<_>>().len(), held.len());
-                prop_assert!(held.iter().all(|page| (page.0 as usize) < total));
-                prop_assert_eq!(held.len() + pool.free().0, total);
-                prop_assert_eq!(pool.touched(), Pages(most_held));
-            }
-            drop(tables);
-            prop_assert_eq!(pool.free(), Pages(total));
-        }
     }
 }

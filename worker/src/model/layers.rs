@@ -2,6 +2,8 @@
 //!
 //! The residual stream is f32 on every backend. It sums every layer's output, so in 16 bits it would
 //! gather most of the rounding error, and be the first to overflow f16.
+//!
+//! `plimsoll_plan::cost` counts the tensors that are made here, so a change here may need one there.
 
 use plimsoll_plan::{config::Heads, rope::Rope};
 use tch::{Device, Kind, Tensor};
@@ -10,6 +12,7 @@ use crate::{
     Result,
     backend::{Backend, Matrix},
     batch::Batch,
+    scalar::scalar,
     weights::Weights,
 };
 
@@ -78,7 +81,7 @@ pub struct Rotary {
     frequencies: Tensor,
     /// `[2, 1]`, f32: the sine's factor for each half of a head.
     signs: Tensor,
-    amplitude: f64,
+    amplitude: Tensor,
 }
 
 /// The rotation of each token of a step, in f32.
@@ -95,14 +98,14 @@ impl Rotary {
         Ok(Self {
             frequencies: upload(&rope.frequencies)?,
             signs: upload(&[-rope.amplitude, rope.amplitude])?.f_view([2, 1])?,
-            amplitude: rope.amplitude.into(),
+            amplitude: scalar(rope.amplitude)?,
         })
     }
 
     pub fn at(&self, positions: &Tensor) -> Result<Angles> {
         let radians = positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1, 1])?.f_mul(&self.frequencies)?;
         Ok(Angles {
-            cos: radians.f_cos()?.f_mul_scalar(self.amplitude)?,
+            cos: radians.f_cos()?.f_mul(&self.amplitude)?,
             signed_sin: radians.f_sin()?.f_mul(&self.signs)?,
         })
     }

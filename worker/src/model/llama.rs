@@ -20,11 +20,9 @@ impl Llama {
         let table = |name: &str| {
             Linear::load(weights, &[(name.to_owned(), config.vocab_size)], config.hidden_size, false)
         };
-        // A tied checkpoint may have kept either name.
-        let only_head = config.tied_embeddings && !weights.headers.contains("model.embed_tokens.weight");
         let layer = |index| Layer::load(weights, &format!("model.layers.{index}"), config);
         Ok(Self {
-            embed_tokens: table(if only_head { "lm_head" } else { "model.embed_tokens" })?,
+            embed_tokens: table("model.embed_tokens")?,
             lm_head: (!config.tied_embeddings).then(|| table("lm_head")).transpose()?,
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             norm: RmsNorm::load(weights, "model.norm", config.hidden_size, config.rms_norm_eps)?,
@@ -33,6 +31,7 @@ impl Llama {
     }
 
     /// Adds the batch to the cache, and returns `[batch.logit_rows, vocabulary]` if it has any such rows.
+    /// It runs as many layers as the cache has.
     pub fn forward(&self, backend: &dyn Backend, batch: &Batch, cache: &KvCache) -> Result<Option<Tensor>> {
         let pass = Pass { backend, batch, angles: self.rotary.at(&batch.positions)? };
         let mut x = self.embed_tokens.embed(&batch.token_ids)?; // [tokens, hidden]

@@ -27,7 +27,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
-        let (plan, vocab_size, defaults) = (runner.plan, runner.config.vocab_size, text.defaults);
+        let (plan, vocab_size, defaults) = (runner.plan.clone(), runner.config.vocab_size, text.defaults);
         let model = proto::Model {
             name: name.to_owned(),
             tokenizer_json: text.tokenizer_json.into_bytes(),
@@ -51,6 +51,7 @@ impl Identity {
         let description = proto::Description {
             model: Some(model),
             page_tokens: plan.page_size.get() as u32,
+            page_bytes: plan.page_bytes.0,
             max_context_tokens,
         };
         let status = public::WorkerStatus {
@@ -97,22 +98,26 @@ impl Identity {
     }
 
     pub(super) fn report(&self, report: &Report) -> proto::WatchResponse {
+        let tokens = |pages| self.plan.page_size.tokens_in(pages).0 as u64;
         let memory = public::Memory {
-            limit_bytes: self.plan.limit.0,
+            limit_bytes: self.plan.room.limit.0,
             used_bytes: report.usage.used.0,
             peak_bytes: report.usage.peak.0,
             planned_peak_bytes: self.plan.peak().0,
             free_bytes: report.usage.free.0,
-            weights_bytes: self.plan.weights.0,
+            weights_bytes: report.weights.0,
             kv_cache_bytes: report.kv_cache.0,
         };
         proto::WatchResponse {
             serial: report.counters.reports,
             spare_pages: report.spare_pages.0 as u32,
+            usable_pages: report.usable_pages.0 as u32,
             spare_sequences: report.spare_sequences as u32,
             leases: report.leases.iter().map(|lease| lease.0).collect(),
             status: Some(public::WorkerStatus {
-                kv_cache_used_tokens: self.plan.page_size.tokens_in(report.used_pages).0 as u64,
+                kv_cache_used_tokens: tokens(report.held_pages),
+                kv_cache_available_tokens: tokens(report.usable_pages),
+                prefix_cache_tokens: tokens(report.cached_pages),
                 requests_running: report.leases.len() as u32,
                 requests_accepted: report.counters.accepted,
                 steps: report.counters.steps,
@@ -126,16 +131,19 @@ impl Identity {
 }
 
 pub(super) fn event(event: Event) -> Result<proto::GenerateResponse, Status> {
-    let token = |id, finish: FinishReason| WireEvent::Token(proto::Token { id, finish: finish.into() });
     let event = match event {
         Event::Accepted => WireEvent::Accepted(proto::Accepted {}),
         Event::Declined => WireEvent::Declined(proto::Declined {}),
-        Event::Progress(Progress::Token(id)) => token(id, FinishReason::Unspecified),
-        Event::Progress(Progress::StopToken(id)) => token(id, FinishReason::StopToken),
-        Event::Progress(Progress::LastToken(id)) => token(id, FinishReason::Length),
-        Event::Progress(Progress::NonFiniteLogits) => return Err(Failure::NonFiniteLogits.into()),
+        Event::Progress(progress, cached) => {
+            let (id, finish) = match progress {
+                Progress::Token(id) => (id, FinishReason::Unspecified),
+                Progress::StopToken(id) => (id, FinishReason::StopToken),
+                Progress::LastToken(id) => (id, FinishReason::Length),
+                Progress::NonFiniteLogits => return Err(Failure::NonFiniteLogits.into()),
+            };
+            WireEvent::Token(proto::Token { id, finish: finish.into(), cached_tokens: cached.0 as u32 })
+        }
         Event::DeadlineExceeded => return Err(Failure::DeadlineExceeded.into()),
-        Event::OutOfMemory => return Err(Failure::OutOfMemory.into()),
     };
     Ok(proto::GenerateResponse { event: Some(event) })
 }

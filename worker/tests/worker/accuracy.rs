@@ -72,6 +72,29 @@ fn a_checkpoint_that_disagrees_with_its_config_is_refused_by_tensor() {
     }
 }
 
+#[test]
+fn a_tied_checkpoint_may_keep_either_name_and_a_different_head_is_used() {
+    let rig = Rig::take();
+    let Tiny { prompt_ids, cases } = rig::reference("tiny.json");
+    let stored = tch::Tensor::read_safetensors(rig::model("tiny").join("model.safetensors")).unwrap();
+    for (keep_embeddings, factor, tied) in [(true, 1.0, true), (false, 1.0, true), (true, 2.0, false)] {
+        let mut tensors: HashMap<_, _> =
+            stored.iter().map(|(name, tensor)| (name.as_str(), tensor.shallow_clone())).collect();
+        tensors.insert("lm_head.weight", &tensors["model.embed_tokens.weight"] * f64::from(factor));
+        tensors.retain(|name, _| keep_embeddings || !name.contains("embed_tokens"));
+        let folder = rig::model_with("tiny", "tie_word_embeddings", json!(true));
+        tch::Tensor::write_safetensors(&Vec::from_iter(tensors), folder.path().join("model.safetensors"))
+            .unwrap();
+
+        let mut runner = rig.load("cpu", folder.path(), "--dtype f32");
+        assert_eq!(runner.config.tied_embeddings, tied);
+        let expected: Vec<f32> = cases[0].logits.iter().map(|logit| logit * factor).collect();
+        rig::teach(&mut runner, &[(&prompt_ids, &[0])], |_, _, logits| {
+            assert!(difference(logits, &expected) < 2e-3)
+        });
+    }
+}
+
 #[derive(Deserialize)]
 struct SmolLm {
     model: String,

@@ -1,10 +1,6 @@
 //! The fast backends against the portable one.
 
-use plimsoll_plan::{
-    config::Heads,
-    cost::BackendKind,
-    device::{Capability, Dtype},
-};
+use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use plimsoll_worker::{
     Error, Result,
     backend::{
@@ -75,7 +71,7 @@ proptest! {
     ) {
         let rig = Rig::take();
         let portable = Portable::new(rig.device("sim:1GiB").torch(), dtype);
-        let cuda = Cuda::new(Capability::AMPERE, dtype, heads).unwrap();
+        let cuda = Cuda::new(dtype);
         let error = difference(&attention(&cuda, heads, &steps), &attention(&portable, heads, &steps));
         prop_assert!(error <= tolerance(portable.layout().weights), "{error}");
     }

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use plimsoll_plan::units::{PageSize, Pages, Tokens};
+use plimsoll_plan::{
+    cost::StepLimits,
+    units::{PageSize, Pages, Tokens},
+};
 use plimsoll_worker::{
     batch::Chunk,
     engine::{
@@ -42,13 +45,10 @@ impl Model {
     }
 }
 
+/// Jobs three apart begin alike, and so share pages.
 fn job(id: usize, prompt: usize, output: usize) -> Job {
-    let tokens = (0..prompt).map(|at| (id * 37 + at) as u32).collect();
+    let tokens = (0..prompt).map(|at| (id % 3 * 37 + at) as u32).collect();
     Job { tokens, max_length: Tokens(prompt + output), stop_tokens: Vec::new(), sampling: Sampling::GREEDY }
-}
-
-fn batcher(pages: usize, sequences: usize) -> Batcher<usize> {
-    Batcher::new(Pages(pages), PageSize::new(PAGE).unwrap(), sequences)
 }
 
 #[derive(Debug, Clone)]
@@ -58,6 +58,7 @@ enum Move {
         output: usize,
     },
     Cancel(usize),
+    Resize(usize),
     Step,
     /// The model runs, but the step is not committed.
     FailedStep,
@@ -66,7 +67,7 @@ enum Move {
 fn moves() -> impl Strategy<Value = Vec<Move>> {
     let offer = (1..40_usize, 1..40_usize).prop_map(|(prompt, output)| Move::Offer { prompt, output });
     vec(
-        prop_oneof![4 => offer, 1 => (0..40_usize).prop_map(Move::Cancel), 10 => Just(Move::Step), 1 => Just(Move::FailedStep)],
+        prop_oneof![4 => offer, 1 => (0..40_usize).prop_map(Move::Cancel), 1 => (0..40_usize).prop_map(Move::Resize), 10 => Just(Move::Step), 1 => Just(Move::FailedStep)],
         0..150,
     )
 }
@@ -74,19 +75,47 @@ fn moves() -> impl Strategy<Value = Vec<Move>> {
 struct World {
     batcher: Batcher<usize>,
     model: Model,
-    budget: Tokens,
+    limits: StepLimits,
     /// Each job as it has grown, or `None` if it was cancelled.
     jobs: Vec<Option<Job>>,
+    computed: usize,
 }
 
 impl World {
+    fn new(pages: usize, tokens: usize, sequences: usize) -> Self {
+        let (batcher, limits) =
+            (Batcher::new(PageSize::new(PAGE).unwrap()), StepLimits { tokens: Tokens(tokens), sequences });
+        let mut world = Self { batcher, model: Model::default(), limits, jobs: Vec::new(), computed: 0 };
+        world.resize(pages);
+        world
+    }
+
+    fn admit(&mut self, prompt: usize, output: usize) {
+        let job = job(self.jobs.len(), prompt, output);
+        self.batcher.admit(job.clone(), self.jobs.len());
+        self.jobs.push(Some(job));
+    }
+
+    fn resize(&mut self, pages: usize) {
+        for (from, to) in self.batcher.resize(Pages(pages)) {
+            let moved: Vec<_> =
+                (0..PAGE).filter_map(|at| Some(((to.0, at), *self.model.0.get(&(from.0, at))?))).collect();
+            self.model.0.extend(moved);
+        }
+        self.model.0.retain(|(page, _), _| (*page as usize) < pages);
+        assert_eq!(self.batcher.pool().size(), Pages(pages));
+    }
+
     fn step(&mut self, succeeds: bool) {
-        let step = self.batcher.schedule(self.budget);
-        assert!(step.tokens() <= self.budget);
-        assert_eq!(step.tokens() == Tokens(0), self.batcher.is_idle(), "a step must make progress");
-        let picks = self.model.run(&self.batcher.work(&step).0);
+        let step = self.batcher.schedule(self.limits);
+        let can_run = !self.batcher.is_idle() && self.batcher.oldest_need() <= self.batcher.pool().size();
+        assert_eq!(step.tokens() > Tokens(0), can_run, "a step must make progress");
+        let chunks = self.batcher.work(&step).0;
+        assert!(step.tokens() <= self.limits.tokens && chunks.len() <= self.limits.sequences);
+        self.computed += step.tokens().0;
+        let picks = self.model.run(&chunks);
         if succeeds {
-            self.batcher.commit(step, picks, |&id, progress| {
+            self.batcher.commit(step, picks, |&id, progress, _| {
                 let job = self.jobs[id].as_mut().unwrap();
                 let token = next_token(&job.tokens);
                 job.tokens.push(token);
@@ -107,18 +136,14 @@ proptest! {
     fn every_admitted_sequence_finishes_right_and_no_page_leaks(
         pages in 1..30_usize, sequences in 1..8_usize, budget in 1..30_usize, moves in moves(),
     ) {
-        let mut world = World { batcher: batcher(pages, sequences), model: Model::default(), budget: Tokens(budget), jobs: Vec::new() };
+        let mut world = World::new(pages, budget, sequences);
         for next in moves {
             match next {
                 Move::Offer { prompt, output } => {
                     let prompt = prompt.min(pages * PAGE - 1);
-                    let job = job(world.jobs.len(), prompt, output.min(pages * PAGE - prompt));
-                    prop_assert!(world.batcher.has_room_for(&job) || !world.batcher.is_idle());
-                    if world.batcher.has_room_for(&job) {
-                        world.batcher.admit(job.clone(), world.jobs.len());
-                        world.jobs.push(Some(job));
-                    }
+                    world.admit(prompt, output.min(pages * PAGE - prompt));
                 }
+                Move::Resize(size) => world.resize(size.min(pages)),
                 Move::Cancel(id) => {
                     world.batcher.retain(|&client| client != id);
                     world.jobs.get_mut(id).map(Option::take);
@@ -126,30 +151,21 @@ proptest! {
                 Move::Step => world.step(true),
                 Move::FailedStep => world.step(false),
             }
-            prop_assert!(world.batcher.clients().len() <= sequences);
         }
+        world.resize(pages);
         for _ in 0..10_000 {
             if !world.batcher.is_idle() {
                 world.step(true);
             }
         }
         prop_assert!(world.jobs.iter().flatten().all(|job| Tokens(job.tokens.len()) == job.max_length));
-        prop_assert_eq!(world.batcher.pool().free(), Pages(pages));
+        prop_assert_eq!(world.batcher.demand(), Pages(0));
     }
 }
 
 fn world(pages: usize, budget: usize, jobs: &[(usize, usize)]) -> World {
-    let mut world = World {
-        batcher: batcher(pages, 8),
-        model: Model::default(),
-        budget: Tokens(budget),
-        jobs: Vec::new(),
-    };
-    for (id, &(prompt, output)) in jobs.iter().enumerate() {
-        assert!(world.batcher.has_room_for(&job(id, prompt, output)));
-        world.batcher.admit(job(id, prompt, output), id);
-        world.jobs.push(Some(job(id, prompt, output)));
-    }
+    let mut world = World::new(pages, budget, 8);
+    jobs.iter().for_each(|&(prompt, output)| world.admit(prompt, output));
     world
 }
 
@@ -176,4 +192,14 @@ fn a_long_prompt_is_chunked_and_does_not_stall_a_running_stream() {
         assert_eq!(length(&world, 0), 1 + step);
     }
     assert_eq!(length(&world, 1), 91);
+}
+
+#[test]
+fn a_preempted_sequence_computes_again_only_the_pages_that_were_taken() {
+    // The second has 40 tokens in 11 pages when the first needs one more.
+    let mut world = world(12, 100, &[(3, 2), (40, 2)]);
+    while !world.batcher.is_idle() {
+        world.step(true);
+    }
+    assert_eq!((world.batcher.preemptions(), world.computed), (1, 3 + 1 + 40 + 1));
 }

@@ -6,11 +6,22 @@ use std::{
     sync::{Mutex, MutexGuard, Once},
 };
 
-use plimsoll_plan::{options::EngineOptions, units::Pages};
-use plimsoll_worker::{batch::Chunk, device::Device, engine::runner::Runner, memory::PageId};
+use plimsoll_plan::{
+    config::ModelConfig,
+    options::EngineOptions,
+    units::{Bytes, Pages},
+};
+use plimsoll_worker::{
+    batch::Chunk,
+    device::{Device, sim},
+    engine::{runner::Runner, start},
+    memory::PageId,
+};
 use proptest::test_runner::{Config, RngSeed};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tch::{Kind, Tensor};
 use tempfile::TempDir;
 
 /// The use of libtorch. A process has one simulated card, so tests take turns.
@@ -25,28 +36,33 @@ impl Rig {
         let rig = Self { _turn: TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) };
         // The simulator must be there before libtorch is first used.
         SIMULATOR.call_once(|| _ = rig.device("sim:1GiB"));
+        sim::set_neighbour(Bytes(0));
         rig
     }
 
     pub fn device(&self, name: &str) -> Device {
-        Device::open(name.parse().unwrap(), None).unwrap()
+        Device::open(name.parse().unwrap(), &options("")).unwrap()
     }
 
-    /// `flags` are those of `plimsoll-worker`.
     pub fn try_load(&self, device: &str, folder: &Path, flags: &str) -> anyhow::Result<Runner> {
-        #[derive(clap::Parser)]
-        struct Flags {
-            #[command(flatten)]
-            options: EngineOptions,
-        }
-        let flags =
-            <Flags as clap::Parser>::parse_from(["worker"].into_iter().chain(flags.split_whitespace()));
-        Runner::load(self.device(device), folder, &flags.options)
+        let options = options(flags);
+        start::load(Device::open(device.parse().unwrap(), &options)?, folder, &options.plan)
     }
 
     pub fn load(&self, device: &str, folder: &Path, flags: &str) -> Runner {
         self.try_load(device, folder, flags).unwrap()
     }
+}
+
+/// `flags` are those of `plimsoll-worker`. A later one overrides an earlier one.
+pub fn options(flags: &str) -> EngineOptions {
+    #[derive(clap::Parser)]
+    #[command(args_override_self = true)]
+    struct Flags {
+        #[command(flatten)]
+        options: EngineOptions,
+    }
+    <Flags as clap::Parser>::parse_from(["worker"].into_iter().chain(flags.split_whitespace())).options
 }
 
 pub fn seeded(cases: u32) -> Config {
@@ -78,6 +94,27 @@ pub fn model_with(name: &str, key: &str, value: Value) -> TempDir {
     copy
 }
 
+/// `tiny`'s config with these keys replaced, and random weights to match.
+pub fn random_model(keys: &Value) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(model("tiny").join("config.json")).unwrap()).unwrap();
+    config["num_key_value_heads"] = Value::Null;
+    config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let mut rng = SmallRng::seed_from_u64(0);
+    let random = |(name, shape): (String, Vec<usize>)| {
+        let bound = 2.0 / (*shape.get(1).unwrap_or(&1) as f32).sqrt();
+        let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();
+        let shape: Vec<i64> = shape.into_iter().map(|size| size as i64).collect();
+        (name, Tensor::from_slice(&values).reshape(shape).to_kind(Kind::Half))
+    };
+    let tensors: Vec<_> =
+        ModelConfig::read(folder.path()).unwrap().tensors().into_iter().map(random).collect();
+    Tensor::write_safetensors(&tensors, folder.path().join("model.safetensors")).unwrap();
+    folder
+}
+
 /// Page tables that share out `pages` in turn, so that no sequence's pages are neighbours.
 pub fn interleaved_tables(needs: &[Pages]) -> Vec<Vec<PageId>> {
     let (mut tables, mut next) = (vec![Vec::new(); needs.len()], 0..);
@@ -99,6 +136,7 @@ pub fn teach(runner: &mut Runner, sequences: &[(&[u32], &[u32])], mut see: impl 
     let needs: Vec<_> =
         inputs.iter().map(|input| Pages(input.len().div_ceil(runner.plan.page_size.get()))).collect();
     let tables = interleaved_tables(&needs);
+    runner.resize_cache(&Default::default(), needs.into_iter().sum()).unwrap();
     let mut done = vec![0; inputs.len()];
     loop {
         let (mut chunks, mut owners) = (Vec::new(), Vec::new());

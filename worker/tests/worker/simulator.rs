@@ -1,9 +1,6 @@
 //! The simulated card is as unforgiving as a real one.
 
-use plimsoll_plan::{
-    config::Heads,
-    device::{Capability, Dtype},
-};
+use plimsoll_plan::{config::Heads, device::Dtype};
 use plimsoll_worker::{
     Error,
     backend::{cuda::Cuda, self_check},
@@ -72,6 +69,6 @@ fn turing_has_no_bf16_and_no_flash_attention() {
     let card = rig.device("sim:1GiB@7.5").torch();
     assert!(message(Tensor::f_empty([1], (Kind::BFloat16, card))).contains("8.0"));
     let heads = Heads { query: 2, kv: 1, dim: 8 };
-    let mistaken = Cuda::new(Capability::AMPERE, Dtype::F16, heads).unwrap();
+    let mistaken = Cuda::new(Dtype::F16);
     assert!(self_check::attention(&mistaken, heads, &[&[1]]).unwrap_err().to_string().contains("Ampere"));
 }

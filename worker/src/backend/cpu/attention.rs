@@ -6,7 +6,7 @@
 
 use std::{cell::RefCell, ops::Range, slice};
 
-use plimsoll_plan::config::Heads;
+use plimsoll_plan::{config::Heads, cost::CPU_TASK_ROWS};
 use tch::Tensor;
 
 use super::{
@@ -21,9 +21,6 @@ use crate::{
     batch::{Batch, Span},
     device::shim::parallel_for,
 };
-
-/// About how many query rows one task scores together, to share each load of keys and values.
-const TASK_ROWS: usize = 24;
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
@@ -59,7 +56,8 @@ pub fn attend<E: Element>(
         return Err(Error::Torch("a page table points outside the KV cache".to_owned()));
     }
 
-    let tokens_each = (TASK_ROWS / heads.group()).max(1);
+    // Rows that are scored together share each load of keys and values.
+    let tokens_each = (CPU_TASK_ROWS / heads.group()).max(1);
     let mut tasks = Vec::new();
     for span in &batch.spans {
         // SAFETY: shapes and pages are checked above, and no task is running yet.

@@ -9,7 +9,7 @@ use super::{
     product::{Product, Strided},
     simd::{Element, Isa, LANES},
 };
-use crate::{Result, backend::Matrix, device::shim::parallel_for};
+use crate::{Result, backend::Matrix, device::shim::parallel_for, scalar::scalar};
 
 pub struct PackedMatrix<E> {
     isa: Isa,
@@ -57,8 +57,8 @@ impl<E: Element> Matrix for PackedMatrix<E> {
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {
-        let ids = ids.f_to_kind(Kind::Int64)?;
-        let (panel, lane) = (ids.f_floor_divide_scalar(LANES as i64)?, ids.f_remainder(LANES as i64)?);
+        let (ids, lanes) = (ids.f_to_kind(Kind::Int64)?, scalar(LANES as i64)?);
+        let (panel, lane) = (ids.f_floor_divide(&lanes)?, ids.f_remainder_tensor(&lanes)?);
         let rows = self.panels.f_transpose(1, 2)?.f_index(&[Some(panel), Some(lane)])?;
         Ok(rows.f_to_kind(Kind::Float)?.f_contiguous()?)
     }

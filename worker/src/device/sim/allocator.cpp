@@ -51,10 +51,12 @@ struct Pool {
 
 std::mutex mutex;
 Pool small_blocks{2 * kMiB}, large_blocks{20 * kMiB};
-uint64_t peak_reserved = 0;
+uint64_t peak_allocated = 0, peak_reserved = 0;
 
 Pool& pool_for(uint64_t bytes) { return bytes <= kMiB ? small_blocks : large_blocks; }
 uint64_t reserved() { return small_blocks.reserved + large_blocks.reserved; }
+uint64_t allocated() { return small_blocks.allocated + large_blocks.allocated; }
+uint64_t unclaimed() { return settings.memory - std::min(settings.memory, settings.context + reserved() + neighbour); }
 
 void trim() {
   small_blocks.trim();
@@ -64,11 +66,17 @@ void trim() {
 void charge(uint64_t bytes) {
   const std::lock_guard lock(mutex);
   Pool& pool = pool_for(bytes);
-  const auto fits = [&] { return reserved() + pool.growth_for(bytes) <= settings.allocator_cap; };
+  const uint64_t number = counts.allocations++;
+  const auto fits = [&] {
+    const uint64_t growth = pool.growth_for(bytes);
+    const bool doomed = failing.first <= number && number < failing.second;
+    return !doomed && growth <= unclaimed() && reserved() + growth <= settings.allocator_cap;
+  };
   if (!fits()) trim();
   TORCH_CHECK_WITH(OutOfMemoryError, fits(), "CUDA out of memory. Tried to allocate ", bytes, " bytes");
   pool.reserved += pool.growth_for(bytes);
   pool.allocated += bytes;
+  peak_allocated = std::max(peak_allocated, allocated());
   peak_reserved = std::max(peak_reserved, reserved());
 }
 
@@ -79,7 +87,7 @@ struct Block {
 
 void release(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
-  if (block->bytes < kPoisonSpan) std::free(block->data);
+  if (!block->data || block->bytes < kPoisonSpan) std::free(block->data);
   else munmap(block->data, block->bytes);
   const std::lock_guard lock(mutex);
   pool_for(block->bytes).allocated -= block->bytes;
@@ -103,7 +111,8 @@ struct CardAllocator final : c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     const std::lock_guard lock(mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0].current = small_blocks.allocated + large_blocks.allocated;
+    stats.allocated_bytes[0].current = allocated();
+    stats.allocated_bytes[0].peak = peak_allocated;
     stats.reserved_bytes[0].current = reserved();
     stats.reserved_bytes[0].peak = peak_reserved;
     return stats;
@@ -111,12 +120,13 @@ struct CardAllocator final : c10::DeviceAllocator {
 
   void resetPeakStats(c10::DeviceIndex) override {
     const std::lock_guard lock(mutex);
+    peak_allocated = allocated();
     peak_reserved = reserved();
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
     const std::lock_guard lock(mutex);
-    return {settings.memory - std::min(settings.memory, settings.context + reserved()), settings.memory};
+    return {unclaimed(), settings.memory};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
@@ -132,7 +142,13 @@ c10::DeviceAllocator& allocator() {
   return *card;
 }
 
-c10::DataPtr cublas_workspace() { return allocator().allocate(settings.major >= 9 ? 32 * kMiB : 8 * kMiB + kMiB / 8); }
+c10::DataPtr scratch(uint64_t asked) {
+  const uint64_t bytes = round_up(asked, kBlock);
+  charge(bytes);
+  return {nullptr, new Block{nullptr, bytes}, release, kDevice};
+}
+
+c10::DataPtr cublas_workspace() { return scratch(settings.major >= 9 ? 32 * kMiB : 8 * kMiB + kMiB / 8); }
 
 void move_to_card(const at::Tensor& tensor) {
   c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();

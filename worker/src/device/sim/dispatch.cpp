@@ -20,7 +20,7 @@ std::string sticky_error;
 // Some operations have a CPU kernel and no CUDA kernel, so only those known to have both may run.
 // Look an operation up in PyTorch's native_functions.yaml before adding it.
 const std::set<std::string> kOnCuda = {
-    "_local_scalar_dense", "add", "addcmul", "amax", "arange", "bmm", "cat", "copy_", "cos", "cumsum", "div", "exp",
+    "_local_scalar_dense", "add", "addcmul", "amax", "bmm", "cat", "copy_", "cos", "cumsum", "div", "exp",
     "fill_", "flip", "gather", "ge", "gt", "index_copy", "index_fill_", "index_select", "logical_and", "lt",
     "masked_fill_", "max", "maximum", "minimum", "mul", "resize_", "searchsorted", "silu", "sin", "sort", "sub",
     "sum", "where", "zero_"};
@@ -64,9 +64,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   counts.uploads += is_copy && arguments[1].is_cpu();
   std::erase_if(arguments, [&](const at::Tensor& tensor) { return tensor.is_cpu() && (is_copy || tensor.dim() == 0); });
 
-  c10::DataPtr scratch;
-  if (name == "sort") scratch = allocator().allocate(arguments[0].numel() * kSortScratchPerElement);
-  if (name == "bmm") scratch = cublas_workspace();
+  c10::DataPtr borrowed;
+  if (name == "sort") borrowed = scratch(arguments[0].numel() * kSortScratchPerElement);
+  if (name == "bmm") borrowed = cublas_workspace();
   Launch launch(std::move(arguments));
   try {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -162,8 +162,13 @@ extern "C" void plimsoll_sim_install(const sim::Settings* settings) {
   [[maybe_unused]] static const bool once = (sim::take_over_cuda(), true);
   sim::settings = *settings;
   sim::sticky_error.clear();
+  sim::failing = {};
   sim::allocator().emptyCache();
   sim::allocator().resetPeakStats(0);
 }
 
 extern "C" sim::Counts plimsoll_sim_counts() { return sim::counts; }
+
+extern "C" void plimsoll_sim_set_neighbour(uint64_t bytes) { sim::neighbour = bytes; }
+
+extern "C" void plimsoll_sim_fail_allocations(uint64_t first, uint64_t end) { sim::failing = {first, end}; }

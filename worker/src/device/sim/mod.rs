@@ -1,6 +1,8 @@
 //! A simulated CUDA card with a hard memory cap. It shows correctness and memory, never speed.
 #![allow(unsafe_code)]
 
+use std::{fs, io, ops::Range, thread, time::Duration};
+
 use plimsoll_plan::{device::Card, units::Bytes};
 
 #[repr(C)]
@@ -21,11 +23,14 @@ pub struct Counts {
     pub uploads: u64,
     pub read_backs: u64,
     pub flash_attention_calls: u64,
+    pub allocations: u64,
 }
 
 unsafe extern "C" {
     safe fn plimsoll_sim_install(settings: &Settings);
     safe fn plimsoll_sim_counts() -> Counts;
+    safe fn plimsoll_sim_set_neighbour(bytes: u64);
+    safe fn plimsoll_sim_fail_allocations(first: u64, end: u64);
 }
 
 /// Makes `Device::Cuda(0)` this card. The first call must come before any other libtorch call, in
@@ -42,4 +47,38 @@ pub(super) fn install(card: Card, context: Bytes, allocator_cap: Bytes) {
 
 pub fn counts() -> Counts {
     plimsoll_sim_counts()
+}
+
+/// Makes the allocations with these numbers, as [`Counts::allocations`] counts them, run out of memory.
+pub fn fail_allocations(numbers: Range<u64>) {
+    plimsoll_sim_fail_allocations(numbers.start, numbers.end);
+}
+
+/// Has another process hold this much of the card, or all that is free if that is less.
+pub fn set_neighbour(bytes: Bytes) {
+    plimsoll_sim_set_neighbour(bytes.0);
+}
+
+/// Keeps the neighbour at the size written in a file. With no file, or 0 in it, there is none.
+pub(super) fn follow_neighbour(path: String) -> io::Result<()> {
+    let mut last = String::new();
+    let mut look = move || {
+        let text = fs::read_to_string(&path).unwrap_or_else(|_| "0".to_owned());
+        // A file that is being rewritten is empty for a moment.
+        if text != last && !text.is_empty() {
+            match if text.trim() == "0" { Ok(Bytes(0)) } else { text.parse() } {
+                Ok(bytes) => set_neighbour(bytes),
+                Err(problem) => tracing::warn!("{path}: {problem}"),
+            }
+            last = text;
+        }
+    };
+    look();
+    let watch = move || {
+        loop {
+            thread::sleep(Duration::from_millis(10));
+            look();
+        }
+    };
+    thread::Builder::new().spawn(watch).map(drop)
 }

@@ -6,6 +6,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <vector>
 
 namespace sim {
@@ -20,14 +21,20 @@ struct Settings {
 
 // Mirrored in mod.rs.
 struct Counts {
-  uint64_t launches, uploads, read_backs, flash_attention_calls;
+  uint64_t launches, uploads, read_backs, flash_attention_calls, allocations;
 };
 
 inline Settings settings;
 inline Counts counts;
+// What another process wants. It takes that much as soon as it is free.
+inline std::atomic<uint64_t> neighbour;
+// The allocations numbered from the first up to the second fail.
+inline std::pair<uint64_t, uint64_t> failing;
 
 // allocator.cpp
 c10::DeviceAllocator& allocator();
+// Charges the card, for as long as the result lives, for memory that only the real kernel would use.
+c10::DataPtr scratch(uint64_t bytes);
 // What cuBLAS borrows from the allocator for each product.
 c10::DataPtr cublas_workspace();
 // Charges the card for a tensor that a CPU kernel made, unless it is already there.

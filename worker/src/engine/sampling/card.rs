@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::{Draw, Pick};
-use crate::Result;
+use crate::{Result, scalar::scalar};
 
 /// A share of a total that no running total reaches.
 const NEVER: f32 = 2.0;
@@ -28,16 +28,17 @@ pub fn pick(logits: &Tensor, settings: &Tensor, draws: &[Draw]) -> Result<Vec<Pi
     let (max, mut tokens) = logits.f_max_dim(1, true)?; // [draws, 1]; a NaN counts as the largest
 
     if draws.iter().any(|draw| !draw.sampling.is_greedy()) {
+        let zero = scalar(0_f32)?;
         let setting = |index| settings.f_view([4, rows, 1])?.f_get(index);
         let mut weights = logits.f_sub_(&max)?.f_div_(&setting(0)?)?.f_exp_()?;
         if draws.iter().any(|draw| draw.sampling.truncates(vocabulary as usize)) {
             let least = least_weight(&weights, &setting(1)?.f_to_kind(Kind::Int64)?, &setting(2)?)?;
-            weights = weights.f_masked_fill_(&weights.f_lt_tensor(&least)?, 0.0)?;
+            weights = weights.f_masked_fill_tensor_(&weights.f_lt_tensor(&least)?, &zero)?;
         }
         let totals = weights.f_cumsum(1, None)?;
         let target = totals.f_narrow(1, vocabulary - 1, 1)?.f_mul(&setting(3)?)?;
         // A parallel running total can creep up over weights of 0, so those are ruled out by name.
-        let reached = totals.f_gt_tensor(&target)?.f_logical_and(&weights.f_gt(0.0)?)?;
+        let reached = totals.f_gt_tensor(&target)?.f_logical_and(&weights.f_gt_tensor(&zero)?)?;
         let (found, first) = reached.f_max_dim(1, true)?;
         tokens = first.f_where_self(&found, &tokens)?;
     }

@@ -1,0 +1,272 @@
+//! The memory plan: overhead + weights + workspace + KV cache + spare + rounding + margin ≤ limit.
+
+mod peaks;
+mod target;
+
+use std::fmt;
+
+pub use self::{
+    peaks::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK},
+    target::{BackendKind, CUDA_CONTEXT, Processor, Room, Target},
+};
+use crate::{
+    config::ModelConfig,
+    device::Dtype,
+    units::{Bytes, PageSize, Pages, Tokens},
+};
+
+/// Step sizes as (tokens, sequences), from the fastest to the leanest.
+const CARD_STEPS: [(usize, usize); 6] = [(2048, 128), (1024, 64), (512, 32), (256, 16), (128, 8), (32, 2)];
+/// On the CPU a longer step is no faster, and keeps running streams waiting.
+const CPU_STEPS: [(usize, usize); 3] = [(256, 64), (128, 16), (32, 2)];
+
+/// A model that has no room for this much context does not fit.
+const LEAST_CONTEXT: Tokens = Tokens(256);
+/// libtorch reserves a card's memory 20 MiB at a time, and keeps small tensors in a pool of their own.
+const ALLOCATOR_ROUNDING: Bytes = Bytes::mib(40);
+/// Left free for fragmentation, and for kernels that the driver loads late.
+const LEAST_MARGIN: Bytes = Bytes::mib(64);
+
+/// The most that one step may hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StepLimits {
+    pub tokens: Tokens,
+    /// At most `tokens`, so that every decoding sequence moves in every step.
+    pub sequences: usize,
+}
+
+/// What a worker can afford at one moment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Allowance {
+    pub step: StepLimits,
+    pub workspace: Bytes,
+    pub pages: Pages,
+}
+
+/// How a worker divides its memory.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MemoryPlan {
+    pub room: Room,
+    pub weights: Bytes,
+    /// The allocator's rounding, and the page tables of a step.
+    pub rounding: Bytes,
+    pub margin: Bytes,
+    pub page_size: PageSize,
+    pub page_bytes: Bytes,
+    /// The most that the KV cache may grow to.
+    pub pages: Pages,
+    /// The longest sequence that is sure to fit.
+    pub max_context: Tokens,
+    /// The planned step and the leaner ones after it, each with its workspace. Never empty.
+    steps: Vec<(StepLimits, Bytes)>,
+    /// The most that the weights take while they are loaded.
+    pub loading: Bytes,
+    layers: usize,
+}
+
+/// Even the leanest plan needs more than there is.
+#[derive(Debug, thiserror::Error)]
+pub struct DoesNotFit {
+    pub leanest: MemoryPlan,
+    /// Changes that would each make it fit.
+    pub remedies: Vec<String>,
+}
+
+impl MemoryPlan {
+    pub fn new(config: &ModelConfig, target: &Target, room: Room) -> Result<Self, Box<DoesNotFit>> {
+        let mut plan = Self::leanest(config, target, room);
+        if !plan.fits() {
+            return Err(Box::new(DoesNotFit { remedies: plan.remedies(config, target), leanest: plan }));
+        }
+        let wanted =
+            target.context.or(target.kv_cache).unwrap_or(config.max_positions).min(config.max_positions);
+        let (page_size, least) = (plan.page_size, plan.pages);
+        let wanted_pages = page_size.pages_for(wanted);
+
+        // What other processes hold now, even what passed for our overhead, may be ours later.
+        let ever = room.limit.saturating_sub(room.overhead.min(CUDA_CONTEXT));
+        plan.steps = steps(config, target);
+        plan.steps.drain(..plan.choose_step(ever, least, wanted_pages));
+        let most = plan.pages_in(ever, plan.workspace()).min(wanted_pages * plan.step().sequences);
+        // A token's place in the cache travels to the device as an i32.
+        let addressable = Pages(i32::MAX as usize / page_size.get());
+        plan.pages = if target.kv_cache.is_some() { least } else { most }.min(addressable);
+
+        // The promise, though, rests only on what is free now.
+        let workspace = plan.steps[plan.choose_step(room.free(), least, wanted_pages)].1;
+        plan.max_context =
+            wanted.min(page_size.tokens_in(plan.pages_in(room.free(), workspace).min(plan.pages)));
+        Ok(plan)
+    }
+
+    /// The smallest limit at which [`new`](Self::new) succeeds.
+    pub fn least_memory(config: &ModelConfig, target: &Target, room: Room) -> Bytes {
+        Self::leanest(config, target, room).total()
+    }
+
+    pub fn step(&self) -> StepLimits {
+        self.steps[0].0
+    }
+
+    pub fn workspace(&self) -> Bytes {
+        self.steps[0].1
+    }
+
+    pub fn kv_cache(&self) -> Bytes {
+        self.page_bytes * self.pages.0
+    }
+
+    /// One layer of the KV cache, which exists twice while the cache is resized.
+    pub fn spare(&self) -> Bytes {
+        Bytes(self.kv_cache().0 / self.layers as u64)
+    }
+
+    /// All the parts together, or the peak of loading if that is higher.
+    pub fn total(&self) -> Bytes {
+        let running = self.fixed() + self.workspace() + self.kv_cache() + self.spare();
+        self.room.overhead + running.max(self.loading + self.margin)
+    }
+
+    /// The most that the worker will use.
+    pub fn peak(&self) -> Bytes {
+        self.total().min(self.room.limit)
+    }
+
+    /// How many sequences of the longest context run at once without preemption.
+    pub fn streams(&self) -> usize {
+        (self.pages.0 / self.page_size.pages_for(self.max_context).0).min(self.step().sequences)
+    }
+
+    /// The step and the cache that fit when only `free` can be had beyond the overhead.
+    /// They are the planned ones unless another process has taken memory.
+    pub fn allowance(&self, free: Bytes) -> Allowance {
+        let promised = self.page_size.pages_for(self.max_context);
+        let can_keep_promise = self.pages_in(free, self.steps[self.steps.len() - 1].1) >= promised;
+        let (step, workspace) =
+            self.steps[self.choose_step(free, if can_keep_promise { promised } else { Pages(0) }, promised)];
+        Allowance { step, workspace, pages: self.pages_in(free, workspace).min(self.pages) }
+    }
+
+    /// The parts by name, without those that are empty.
+    pub fn parts(&self) -> Vec<(&'static str, Bytes)> {
+        let running = [
+            ("overhead", self.room.overhead),
+            ("weights", self.weights),
+            ("KV cache", self.kv_cache()),
+            ("workspace", self.workspace()),
+            ("spare", self.spare()),
+            ("rounding", self.rounding),
+            ("margin", self.margin),
+        ];
+        let loading = ("loading", self.total().saturating_sub(running.iter().map(|part| part.1).sum()));
+        running.into_iter().chain([loading]).filter(|part| part.1 > Bytes(0)).collect()
+    }
+
+    /// The smallest step, and the least context that the target accepts.
+    fn leanest(config: &ModelConfig, target: &Target, room: Room) -> Self {
+        let (page_size, weights) = (target.backend.page_size(), target.dtype.size() * config.parameters());
+        let context = target.context.or(target.kv_cache).unwrap_or(LEAST_CONTEXT).min(config.max_positions);
+        let page_tables = Bytes(4) * page_size.pages_for(config.max_positions).0 * CARD_STEPS[0].1;
+        let mut steps = steps(config, target);
+        Self {
+            room,
+            weights,
+            rounding: if target.on_card() { ALLOCATOR_ROUNDING + page_tables } else { Bytes(0) },
+            margin: LEAST_MARGIN + Bytes(weights.0 / 100),
+            page_size,
+            page_bytes: kv_bytes_per_token(config, target.dtype) * page_size.get(),
+            pages: page_size.pages_for(target.kv_cache.unwrap_or(context)),
+            max_context: context,
+            steps: steps.split_off(steps.len() - 1),
+            loading: peaks::loading(config, target, weights),
+            layers: config.layers,
+        }
+    }
+
+    fn fits(&self) -> bool {
+        self.total() <= self.room.available
+    }
+
+    fn fixed(&self) -> Bytes {
+        self.weights + self.rounding + self.margin
+    }
+
+    fn pages_in(&self, free: Bytes, workspace: Bytes) -> Pages {
+        let page_and_its_spare = self.page_bytes + Bytes(self.page_bytes.0 / self.layers as u64);
+        Pages((free.saturating_sub(self.fixed() + workspace).0 / page_and_its_spare.0) as usize)
+    }
+
+    /// The longest step that takes at most a third of what the weights leave, and costs at most a
+    /// tenth of the context.
+    fn choose_step(&self, free: Bytes, least: Pages, wanted: Pages) -> usize {
+        let last = self.steps.len() - 1;
+        let most = self.pages_in(free, self.steps[last].1);
+        let suits = |&(_, workspace): &(StepLimits, Bytes)| {
+            let pages = self.pages_in(free, workspace);
+            pages >= least
+                && (pages >= wanted || pages * 10 >= most * 9)
+                && workspace * 3 <= free.saturating_sub(self.fixed())
+        };
+        self.steps.iter().position(suits).unwrap_or(last)
+    }
+
+    fn remedies(&self, config: &ModelConfig, target: &Target) -> Vec<String> {
+        let fits = |target: Target| Self::leanest(config, &target, self.room).fits();
+        let most = self.page_size.tokens_in(self.pages_in(self.room.free(), self.workspace()));
+        let context = target.context.unwrap_or(most).min(most).min(config.max_positions);
+        let shorter =
+            Target { kv_cache: target.kv_cache.map(|_| most), context: Some(context), ..target.clone() };
+
+        let mut remedies = Vec::new();
+        if most > Tokens(0) && fits(shorter) {
+            let cache = target.kv_cache.map(|_| format!("--kv-cache-tokens {}", most.0));
+            let context =
+                (target.context.is_some() || cache.is_none()).then(|| format!("--context {}", context.0));
+            remedies.push(cache.into_iter().chain(context).collect::<Vec<_>>().join(" "));
+        }
+        if target.dtype == Dtype::F32 && fits(Target { dtype: Dtype::F16, ..target.clone() }) {
+            remedies.push("--dtype f16".to_owned());
+        }
+        remedies.push(format!("{} more memory", self.total().saturating_sub(self.room.available)));
+        remedies
+    }
+}
+
+fn steps(config: &ModelConfig, target: &Target) -> Vec<(StepLimits, Bytes)> {
+    let sizes: &[_] = if target.on_card() { &CARD_STEPS } else { &CPU_STEPS };
+    let fit = sizes.iter().position(|size| target.too_long.is_none_or(|too_long| Tokens(size.0) < too_long));
+    let limits = sizes[fit.unwrap_or(sizes.len() - 1)..]
+        .iter()
+        .map(|&(tokens, sequences)| StepLimits { tokens: Tokens(tokens), sequences });
+    limits.map(|step| (step, peaks::workspace(config, target, step))).collect()
+}
+
+pub fn kv_bytes_per_token(config: &ModelConfig, dtype: Dtype) -> Bytes {
+    dtype.size() * config.layers * 2 * config.heads.kv_width()
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<_> = self.parts().into_iter().map(|(name, bytes)| format!("{name} {bytes}")).collect();
+        f.write_str(&parts.join(", "))
+    }
+}
+
+impl fmt::Display for DoesNotFit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { leanest, remedies } = self;
+        let Room { limit, available, .. } = leanest.room;
+        write!(
+            f,
+            "the model needs {} with a context of {} ({leanest}), but ",
+            leanest.total(),
+            leanest.max_context
+        )?;
+        if available < limit {
+            write!(f, "only {available} of {limit} is available")?;
+        } else {
+            write!(f, "the limit is {limit}")?;
+        }
+        write!(f, "; it would fit with {}", remedies.join(", or with "))
+    }
+}

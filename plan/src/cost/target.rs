@@ -1,0 +1,148 @@
+//! Where and how a model is to run. `plimsoll plan` and the worker both decide that here.
+
+use crate::{
+    config::{Heads, ModelConfig},
+    device::{Capability, Dtype},
+    options::{BackendChoice, PlanOptions},
+    units::{Bytes, PageSize, Tokens},
+};
+
+/// The least that a CUDA context takes from a card, and what a simulated one takes.
+pub const CUDA_CONTEXT: Bytes = Bytes::mib(300);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Processor {
+    Card(Capability),
+    Cpu { threads: usize },
+}
+
+/// The kernels that run a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BackendKind {
+    Cuda,
+    Cpu,
+    Portable,
+}
+
+impl BackendKind {
+    pub fn page_size(self) -> PageSize {
+        if self == Self::Cuda { PageSize::FLASH } else { PageSize::SMALL }
+    }
+}
+
+/// A device's memory, as a worker finds it at start-up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Room {
+    /// The most that the worker may ever use.
+    pub limit: Bytes,
+    /// What it can use now, which is less while other processes hold memory.
+    pub available: Bytes,
+    /// The part of that which is gone before anything is loaded: the CUDA context, or the process itself.
+    pub overhead: Bytes,
+}
+
+impl Room {
+    /// A card that nothing else uses.
+    pub fn on_empty_card(memory: Bytes) -> Self {
+        Self { limit: memory, available: memory, overhead: CUDA_CONTEXT }
+    }
+
+    /// What tensors can take now.
+    pub fn free(&self) -> Bytes {
+        self.available.saturating_sub(self.overhead)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Target {
+    pub processor: Processor,
+    pub backend: BackendKind,
+    /// Why a card gets the portable backend without having asked for it.
+    pub flash_attention_needs: Option<String>,
+    pub dtype: Dtype,
+    /// The checkpoint's own type.
+    pub stored: Dtype,
+    pub kv_cache: Option<Tokens>,
+    pub context: Option<Tokens>,
+    /// From the start-up probe: what a step takes beyond the formula.
+    pub surplus: Bytes,
+    /// From the start-up probe: steps of this size or more do not fit.
+    pub too_long: Option<Tokens>,
+}
+
+impl Target {
+    /// Fails if the options cannot be honoured with any amount of memory.
+    pub fn new(
+        config: &ModelConfig,
+        processor: Processor,
+        stored: Dtype,
+        options: &PlanOptions,
+    ) -> Result<Self, String> {
+        let [kv_cache, context] =
+            [options.kv_cache_tokens, options.context].map(|count| count.map(|count| Tokens(count.get())));
+        if let Some(context) = context {
+            for (bound, owner) in
+                [(Some(config.max_positions), "the model allows"), (kv_cache, "--kv-cache-tokens holds")]
+            {
+                if let Some(bound) = bound.filter(|bound| *bound < context) {
+                    return Err(format!("--context is {context}, but {owner} {bound}"));
+                }
+            }
+        }
+
+        let (dtype, flash_attention_needs, fastest) = match processor {
+            Processor::Cpu { .. } => (options.dtype.or(stored), None, BackendKind::Cpu),
+            Processor::Card(capability) => {
+                let dtype = card_dtype(capability, options)?;
+                (dtype, flash_attention_needs(capability, dtype, config.heads), BackendKind::Cuda)
+            }
+        };
+        let asked_for_portable = options.backend == BackendChoice::Portable;
+        let backend = if asked_for_portable || flash_attention_needs.is_some() {
+            BackendKind::Portable
+        } else {
+            fastest
+        };
+        let flash_attention_needs = flash_attention_needs.filter(|_| !asked_for_portable);
+        Ok(Self {
+            processor,
+            backend,
+            flash_attention_needs,
+            dtype,
+            stored,
+            kv_cache,
+            context,
+            surplus: Bytes(0),
+            too_long: None,
+        })
+    }
+
+    pub fn on_card(&self) -> bool {
+        matches!(self.processor, Processor::Card(_))
+    }
+}
+
+fn card_dtype(capability: Capability, options: &PlanOptions) -> Result<Dtype, String> {
+    if capability < Capability::TURING {
+        return Err(format!("the card's compute capability is {capability}, and libtorch needs 7.5"));
+    }
+    let has_bf16 = capability >= Capability::AMPERE;
+    match options.dtype.or(if has_bf16 { Dtype::Bf16 } else { Dtype::F16 }) {
+        Dtype::Bf16 if !has_bf16 => {
+            Err(format!("bf16 needs compute capability 8.0, and the card has {capability}; use --dtype f16"))
+        }
+        dtype => Ok(dtype),
+    }
+}
+
+fn flash_attention_needs(capability: Capability, dtype: Dtype, heads: Heads) -> Option<String> {
+    if capability < Capability::AMPERE {
+        Some(format!("compute capability 8.0, and the card has {capability}"))
+    } else if dtype == Dtype::F32 {
+        Some("f16 or bf16".to_owned())
+    } else if !heads.dim.is_multiple_of(8) || heads.dim > 256 {
+        Some(format!("a head size that is a multiple of 8 up to 256, and the model has {}", heads.dim))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,167 @@
+//! `plimsoll plan`: the plan that a worker would make on an otherwise empty card.
+
+use anyhow::{Error, Result};
+use clap::{Args, builder::BoolishValueParser};
+use plimsoll_plan::{
+    config::ModelConfig,
+    cost::{self, DoesNotFit, MemoryPlan, Processor, Room, Target},
+    device::{Capability, Dtype},
+    headers::Headers,
+    options::{ModelOptions, PlanOptions},
+    source,
+    units::{Bytes, Tokens},
+};
+use serde_json::{Map, Value, json};
+
+use super::client;
+
+const BAR_WIDTH: usize = 60;
+
+#[derive(Args)]
+pub struct Plan {
+    /// The card's memory, such as 12GiB
+    #[arg(long, env = "PLIMSOLL_VRAM", value_name = "SIZE")]
+    vram: Bytes,
+
+    /// The card's compute capability
+    #[arg(long, env = "PLIMSOLL_CAPABILITY", value_name = "N.N", default_value_t = Capability::SIMULATED)]
+    capability: Capability,
+
+    /// Print JSON
+    #[arg(long, env = "PLIMSOLL_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelOptions,
+
+    #[command(flatten)]
+    options: PlanOptions,
+}
+
+struct Answer {
+    dtype: Dtype,
+    kv_bytes_per_token: Bytes,
+    model_context: Tokens,
+    /// The longest that fits, whatever `--context` says.
+    max_context: Tokens,
+    /// The least memory with which a worker starts.
+    needed: Bytes,
+    outcome: Result<MemoryPlan, Box<DoesNotFit>>,
+}
+
+impl Plan {
+    pub async fn run(self) -> Result<()> {
+        let folder = source::locate_config(&self.model).await?;
+        let mut config = ModelConfig::read(&folder)?;
+        // A card holds weights in the planned type, so headers add only a check, and an untied head.
+        if Headers::are_in(&folder) {
+            Headers::read(&folder, &mut config)?;
+        }
+        let answer = self.answer(&config)?;
+        let text =
+            if self.json { serde_json::to_string_pretty(&answer.json())? } else { self.describe(&answer) };
+        Ok(client::print(&(text + "\n"))?)
+    }
+
+    fn answer(&self, config: &ModelConfig) -> Result<Answer> {
+        let target = Target::new(config, Processor::Card(self.capability), Dtype::F16, &self.options)
+            .map_err(Error::msg)?;
+        let room = Room::on_empty_card(self.options.memory_limit.unwrap_or(self.vram).min(self.vram));
+        let outcome = MemoryPlan::new(config, &target, room);
+        let unbound = MemoryPlan::new(config, &Target { context: None, ..target.clone() }, room);
+        Ok(Answer {
+            dtype: target.dtype,
+            kv_bytes_per_token: cost::kv_bytes_per_token(config, target.dtype),
+            model_context: config.max_positions,
+            max_context: outcome
+                .iter()
+                .chain(&unbound)
+                .map(|plan| plan.max_context)
+                .max()
+                .unwrap_or_default(),
+            needed: MemoryPlan::least_memory(config, &target, room),
+            outcome,
+        })
+    }
+
+    fn describe(&self, answer: &Answer) -> String {
+        let Answer { dtype, kv_bytes_per_token, model_context, max_context, needed, .. } = answer;
+        let (plan, verdict) = (answer.plan(), if answer.outcome.is_ok() { "fits" } else { "does not fit" });
+        let limit = plan.room.limit;
+        let mut lines =
+            vec![format!("{} in {dtype} {verdict} in {limit}.", self.model.name()), String::new()];
+        lines.extend(chart(plan));
+        lines.push(String::new());
+        match &answer.outcome {
+            Ok(plan) => {
+                let (step, cache) = (plan.step(), plan.page_size.tokens_in(plan.pages));
+                lines.extend([
+                    format!("Longest context  {max_context}; the model allows {}", model_context.0),
+                    format!(
+                        "Streams at once  {} of {}, and up to {} shorter ones",
+                        plan.streams(),
+                        plan.max_context,
+                        step.sequences
+                    ),
+                    format!("KV cache         up to {cache}, at {kv_bytes_per_token} each"),
+                    format!("Step             up to {}", step.tokens),
+                    format!("Least memory     {needed}"),
+                ]);
+            }
+            Err(refusal) => {
+                lines.push(format!(
+                    "It needs {needed} with a context of {}. It would fit with:",
+                    plan.max_context
+                ));
+                lines.extend(refusal.remedies.iter().map(|remedy| format!("  {remedy}")));
+            }
+        }
+        lines.join("\n")
+    }
+}
+
+impl Answer {
+    fn plan(&self) -> &MemoryPlan {
+        self.outcome.as_ref().unwrap_or_else(|refusal| &refusal.leanest)
+    }
+
+    fn json(&self) -> Value {
+        let (plan, fits) = (self.plan(), self.outcome.is_ok());
+        let part = |(name, bytes): (&str, Bytes)| {
+            (format!("{}_bytes", name.to_lowercase().replace(' ', "_")), bytes.0.into())
+        };
+        let head = [("fits".to_owned(), fits.into())];
+        let mut fields: Map<_, _> = head.into_iter().chain(plan.parts().into_iter().map(part)).collect();
+        let rest = [
+            ("limit_bytes", json!(plan.room.limit.0)),
+            ("needed_bytes", json!(self.needed.0)),
+            ("dtype", json!(self.dtype.to_string())),
+            ("kv_bytes_per_token", json!(self.kv_bytes_per_token.0)),
+            ("max_context_tokens", json!(self.max_context.0)),
+            ("context_tokens", json!(plan.max_context.0)),
+            ("streams", json!(if fits { plan.streams() } else { 0 })),
+            ("step_tokens", json!(plan.step().tokens.0)),
+            ("remedies", json!(self.outcome.as_ref().err().map_or(&[][..], |refusal| &refusal.remedies))),
+        ];
+        fields.extend(rest.map(|(name, value)| (name.to_owned(), value)));
+        fields.into()
+    }
+}
+
+/// One row for each part, starting where the one before it ends, with a line at the limit.
+fn chart(plan: &MemoryPlan) -> Vec<String> {
+    let (limit, total) = (plan.room.limit, plan.total());
+    let column = |bytes: Bytes| (bytes.0 as f64 / limit.max(total).0 as f64 * BAR_WIDTH as f64) as usize;
+    let unused = Some(("unused", limit.saturating_sub(total))).filter(|part| part.1 >= Bytes::mib(1));
+    let mut start = Bytes(0);
+    let row = |(name, bytes): (&str, Bytes)| {
+        let from = column(start).min(BAR_WIDTH - 1);
+        start = start + bytes;
+        let (filled, ink) = (from..column(start).max(from + 1), if name == "unused" { '░' } else { '█' });
+        let mut bar: Vec<char> =
+            (0..BAR_WIDTH).map(|at| if filled.contains(&at) { ink } else { ' ' }).collect();
+        bar.insert(column(limit), '│');
+        format!("  {name:<9} {bytes:>10}  {}", String::from_iter(bar).trim_end())
+    };
+    plan.parts().into_iter().chain(unused).map(row).collect()
+}

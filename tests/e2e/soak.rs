@@ -1,0 +1,90 @@
+//! Mixed requests at ten times the pool's capacity, with cancellations and a neighbour.
+//! `SOAK_REQUESTS` sets their number; `make soak` runs 10,000.
+
+use std::{cell::Cell, env, fs, time::Duration};
+
+use futures::{StreamExt, stream};
+use plimsoll_proto::v1::{GenerateRequest, Message};
+use plimsoll_tests::{Neighbour, Server, tiny};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+use crate::request;
+
+/// The pool has 8 pages, and every request needs at least one.
+const CLIENTS: usize = 80;
+const ROUNDS: usize = 5;
+
+fn resident_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Returns whether the request was run to its end rather than cancelled.
+async fn one_request(server: &Server, seed: u64) -> bool {
+    let mut rng = SmallRng::seed_from_u64(seed);
+    let longest = if rng.random_ratio(1, 10) { 1900 } else { 280 };
+    let (text, output) =
+        (rng.random_range(0..9).to_string().repeat(rng.random_range(1..longest)), rng.random_range(1..30));
+    let plain = GenerateRequest {
+        top_p: rng.random_bool(0.5).then_some(0.9),
+        seed: Some(seed),
+        ..request("", output)
+    };
+    let request = match rng.random_range(0..3) {
+        0 => GenerateRequest { prompt: Some(text), ..plain },
+        1 => GenerateRequest { messages: vec![Message { role: "user".to_owned(), content: text }], ..plain },
+        _ => GenerateRequest { token_ids: text.bytes().map(i32::from).collect(), ..plain },
+    };
+    if rng.random_ratio(1, 5) {
+        // It leaves while queued, in prefill, in decode or at its last token.
+        let mut events = server.open(request).await.unwrap();
+        for _ in 0..rng.random_range(0..4) {
+            events.message().await.unwrap();
+        }
+        return false;
+    }
+    assert_eq!(server.generate(request).await.unwrap().token_ids.len(), output as usize);
+    true
+}
+
+#[tokio::test]
+async fn soak() {
+    let requests: u64 = env::var("SOAK_REQUESTS").map_or(1000, |count| count.parse().unwrap());
+    let neighbour = Neighbour::new();
+    let flags = format!("--device sim:1GiB --kv-cache-tokens 2048 --idle-release 300ms {}", neighbour.flag());
+    let server = Server::serve(tiny(), &flags).await;
+    let idle = server.status().await.workers.remove(0);
+    let (finished, mut host) = (Cell::new(0), Vec::new());
+
+    for round in 0..ROUNDS as u64 {
+        let seeds = requests * round / ROUNDS as u64..requests * (round + 1) / ROUNDS as u64;
+        let load = stream::iter(seeds).for_each_concurrent(CLIENTS, async |seed| {
+            let ran = one_request(&server, seed).await;
+            finished.set(finished.get() + u64::from(ran));
+        });
+        let come_and_go = async {
+            for size in ["0", "1GiB", "307MiB", "640MiB"].into_iter().cycle() {
+                neighbour.take(size);
+                tokio::time::sleep(Duration::from_millis(400)).await;
+            }
+        };
+        tokio::select! { () = load => {}, () = come_and_go => {} }
+        neighbour.take("0");
+        server.assert_clean().await;
+        server
+            .until("the card is as it was at the start", |status| status.workers[0].memory == idle.memory)
+            .await;
+        host.push([server.process.pid(), idle.pid].map(resident_kib));
+    }
+
+    let end = server.status().await.workers.remove(0);
+    println!("{} of {requests} ran to their end, and the rest were cancelled", finished.get());
+    println!("{} preemptions, {} recoveries, {:?}", end.preemptions, end.oom_recoveries, end.memory.unwrap());
+    println!("host KiB of [scheduler, worker] after each round: {host:?}");
+    assert!(end.pid == idle.pid && end.preemptions > 0 && finished.get() > requests / 2);
+    // Buffers reach their working size in the first two rounds.
+    assert!(
+        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 4096),
+        "host memory grew"
+    );
+}

@@ -1,0 +1,24 @@
+//! Another process on a simulated card.
+
+use std::fs;
+
+use tempfile::NamedTempFile;
+
+pub struct Neighbour(NamedTempFile);
+
+impl Neighbour {
+    /// It holds nothing at first.
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
+        Self(NamedTempFile::new().unwrap())
+    }
+
+    /// The flag that puts it on a worker's card.
+    pub fn flag(&self) -> String {
+        format!("--sim-neighbour {}", self.0.path().display())
+    }
+
+    pub fn take(&self, size: &str) {
+        fs::write(self.0.path(), size).unwrap();
+    }
+}

@@ -1,0 +1,51 @@
+//! Who waits for a sequence, and what they are told.
+
+use std::time::Instant;
+
+use plimsoll_plan::units::Tokens;
+use tokio::sync::mpsc;
+
+use super::batcher::{Job, Progress};
+
+/// A scheduler's booking for one sequence.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Lease(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Accepted,
+    /// There is no room for the sequence, or no longer any. The scheduler has it back.
+    Declined,
+    /// With the number of the job's tokens that came from the prefix cache.
+    Progress(Progress, Tokens),
+    DeadlineExceeded,
+}
+
+/// Dropping the receiver of its events cancels the sequence.
+pub struct Client {
+    pub lease: Lease,
+    deadline: Option<Instant>,
+    /// Has room for every event of its job, so the step loop never waits for a reader.
+    events: mpsc::Sender<Event>,
+}
+
+impl Client {
+    pub fn new(job: &Job, lease: Lease, deadline: Option<Instant>) -> (Self, mpsc::Receiver<Event>) {
+        let (events, receiver) = mpsc::channel(job.max_length.saturating_sub(Tokens(job.tokens.len())).0 + 2);
+        (Self { lease, deadline, events }, receiver)
+    }
+
+    pub(super) fn tell(&self, event: Event) {
+        // It can only fail if the client has left, which the next turn of the loop notices.
+        let _ = self.events.try_send(event);
+    }
+
+    /// A client whose deadline has passed is told so.
+    pub(super) fn still_waits(&self, now: Instant) -> bool {
+        let late = self.deadline.is_some_and(|deadline| deadline <= now);
+        if late {
+            self.tell(Event::DeadlineExceeded);
+        }
+        !late && !self.events.is_closed()
+    }
+}

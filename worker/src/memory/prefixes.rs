@@ -1,0 +1,55 @@
+//! Which full pages hold which prefixes. Tokens are compared exactly; no hash stands in for them.
+
+use std::{collections::HashMap, rc::Rc};
+
+use super::PageId;
+
+/// Names a run of whole pages of tokens, from the start of a sequence. A name is never used again,
+/// so forgetting a prefix also puts every longer one out of reach.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Prefix(u64);
+
+/// A prefix, and the page of tokens that comes next.
+type Step = (Prefix, Rc<[u32]>);
+
+#[derive(Debug, Default)]
+pub struct Prefixes {
+    steps: HashMap<Step, (Prefix, PageId)>,
+    by_page: HashMap<PageId, Step>,
+    last: Prefix,
+}
+
+impl Prefixes {
+    /// The longer prefix, and the page that holds its last tokens.
+    pub fn extend(&self, prefix: Prefix, tokens: &[u32]) -> Option<(Prefix, PageId)> {
+        self.steps.get(&(prefix, tokens.into())).copied()
+    }
+
+    /// Records that `page` holds `tokens` after `prefix`, unless another page already does.
+    pub fn record(&mut self, prefix: Prefix, tokens: &[u32], page: PageId) -> Prefix {
+        let step: Step = (prefix, tokens.into());
+        let (longer, _) = *self.steps.entry(step.clone()).or_insert_with(|| {
+            self.by_page.insert(page, step);
+            self.last.0 += 1;
+            (self.last, page)
+        });
+        longer
+    }
+
+    pub fn knows(&self, page: PageId) -> bool {
+        self.by_page.contains_key(&page)
+    }
+
+    pub fn forget(&mut self, page: PageId) {
+        if let Some(step) = self.by_page.remove(&page) {
+            self.steps.remove(&step);
+        }
+    }
+
+    pub fn moved(&mut self, from: PageId, to: PageId) {
+        if let Some(step) = self.by_page.remove(&from) {
+            self.steps.entry(step.clone()).and_modify(|(_, page)| *page = to);
+            self.by_page.insert(to, step);
+        }
+    }
+}

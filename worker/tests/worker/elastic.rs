@@ -1,0 +1,154 @@
+//! The pool's size over time, and the prefix cache.
+
+use std::time::Duration;
+
+use plimsoll_plan::units::{Bytes, Pages, Tokens};
+use plimsoll_worker::{
+    device::{shim, sim},
+    engine::{batcher::Job, sampling::Sampling},
+};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use serde_json::json;
+
+use crate::{
+    rig::{self, Rig},
+    stand_in::{self, StandIn, job},
+};
+
+fn greedy(seed: usize, prompt: usize, output: usize) -> Job {
+    job(seed, prompt, output, Sampling::GREEDY)
+}
+
+#[test]
+fn the_pool_grows_with_demand_and_goes_back_after_five_idle_minutes() {
+    let rig = Rig::take();
+    for device in ["sim:1GiB", "cpu"] {
+        let mut stand_in = StandIn::new(rig.load(device, &rig::model("tiny"), "--kv-cache-tokens 8192"), "");
+        let idle = stand_in.report();
+        stand_in.run([greedy(0, 10, 2)]);
+        let light = stand_in.report().kv_cache;
+        stand_in.run((1..7).map(|seed| greedy(seed, 1000, 2)));
+        let heavy = stand_in.report().kv_cache;
+        assert!(idle.kv_cache == Bytes(0) && Bytes(0) < light && light < heavy, "{light} {heavy}");
+        assert_eq!(stand_in.wait(Duration::from_secs(290)).kv_cache, heavy);
+        let after = stand_in.wait(Duration::from_secs(10));
+        assert_eq!(
+            (after.kv_cache, after.usage.used, after.spare_pages),
+            (Bytes(0), idle.usage.used, idle.spare_pages)
+        );
+    }
+}
+
+#[test]
+fn unloaded_weights_come_back_for_the_next_request_even_if_their_file_is_gone() {
+    let rig = Rig::take();
+    let folder = rig::model_with("tiny", "unused", json!(0));
+    let mut stand_in = StandIn::new(rig.load("sim:1GiB", folder.path(), ""), "--idle-unload 1m");
+    drop(folder);
+    let expected = stand_in::tokens(stand_in.run([greedy(0, 10, 9)]));
+    assert!(stand_in.wait(Duration::from_secs(50)).weights > Bytes(0));
+    assert_eq!(stand_in.wait(Duration::from_secs(10)).weights, Bytes(0));
+    assert_eq!(shim::card_memory().unwrap().reserved, 0);
+
+    // Loading can run out of memory half-way, like anything else.
+    sim::fail_allocations(sim::counts().allocations + 4..sim::counts().allocations + 9);
+    assert_eq!(stand_in::tokens(stand_in.run([greedy(0, 10, 9)])), expected);
+}
+
+/// 16 KiB a token in f32, so that a small card is short of room for its cache.
+fn cache_hungry() -> tempfile::TempDir {
+    rig::random_model(
+        &json!({"hidden_size": 32, "num_attention_heads": 8, "head_dim": 64, "num_hidden_layers": 4}),
+    )
+}
+
+#[test]
+fn a_neighbour_shrinks_the_pool_under_load_and_no_stream_notices() {
+    let (rig, folder) = (Rig::take(), cache_hungry());
+    let jobs = || (0..12).map(|seed| greedy(seed, 700, 8));
+    let start = || StandIn::new(rig.load("sim:640MiB", folder.path(), "--dtype f32"), "");
+    let expected = stand_in::tokens(start().run(jobs()));
+
+    let mut stand_in = start();
+    jobs().for_each(|job| stand_in.add(job));
+    stand_in.turns(8);
+    let alone = stand_in.report();
+    sim::set_neighbour(Bytes::mib(192));
+    stand_in.turns(4);
+    let squeezed = stand_in.report();
+    assert!(
+        squeezed.kv_cache < alone.kv_cache
+            && squeezed.usable_pages < alone.usable_pages
+            && squeezed.preemptions > 0
+    );
+    assert!(squeezed.usage.free > Bytes(0), "the neighbour has all that it wanted");
+    assert_eq!(stand_in::tokens(stand_in.finish()), expected);
+
+    sim::set_neighbour(Bytes(0));
+    stand_in.run((20..32).map(|seed| greedy(seed, 700, 2)));
+    let after = stand_in.report();
+    assert!(after.usable_pages == alone.usable_pages && after.kv_cache > squeezed.kv_cache);
+}
+
+#[test]
+fn a_neighbour_at_start_up_lowers_the_promise_but_not_the_pool_for_ever() {
+    let (rig, folder) = (Rig::take(), cache_hungry());
+    let alone = rig.load("sim:640MiB", folder.path(), "--dtype f32").plan.clone();
+    sim::set_neighbour(Bytes::mib(192));
+    let runner = rig.load("sim:640MiB", folder.path(), "--dtype f32");
+    let context = runner.plan.max_context;
+    assert!(context < alone.max_context);
+
+    let mut stand_in = StandIn::new(runner, "");
+    stand_in.run([greedy(0, context.0 - 2, 2)]);
+    assert!(stand_in.report().usable_pages < alone.pages);
+    sim::set_neighbour(Bytes(0));
+    let after = stand_in.wait(Duration::ZERO);
+    assert!(after.usable_pages >= alone.pages && after.counters.oom_recoveries == 0);
+}
+
+#[test]
+fn a_shared_prompt_and_an_earlier_turn_are_not_computed_again() {
+    let rig = Rig::take();
+    for (device, flags, page) in [("cpu", "--dtype f32", 16), ("sim:1GiB", "--dtype f16", 256)] {
+        let mut stand_in = StandIn::new(rig.load(device, &rig::model("tiny"), flags), "");
+        let mut one = |tokens: &[u32]| {
+            let job =
+                Job { tokens: tokens.to_vec(), max_length: Tokens(tokens.len() + 20), ..greedy(0, 1, 1) };
+            let stream = stand_in.run([job]).remove(0);
+            (stream.cached.unwrap().0, stream.job.tokens)
+        };
+        let prompt = greedy(0, 2 * page, 1).tokens;
+        let (cold, answered) = one(&prompt);
+        // The last token is needed for its logits, so its page is computed again.
+        assert_eq!((cold, one(&prompt)), (0, (page, answered.clone())));
+        assert_eq!(one(&[&answered[..], &[5, 6, 7]].concat()).0, (2 * page + 19) / page * page);
+        assert_eq!(one(&[&prompt[..page + 1], &prompt[..]].concat()).0, page);
+        assert_eq!(one(&[&[96 - prompt[0]], &prompt[1..]].concat()).0, 0);
+
+        let report = stand_in.report();
+        assert!(report.cached_pages > Pages(0) && report.spare_pages == report.usable_pages);
+    }
+}
+
+#[test]
+fn the_largest_request_succeeds_on_a_cold_worker_and_after_five_thousand_others() {
+    let rig = Rig::take();
+    let runner = rig.load("sim:1GiB", &rig::model("tiny"), "--kv-cache-tokens 2048");
+    let largest = || [greedy(0, 2047, 1)];
+    let (mut stand_in, mut rng) = (StandIn::new(runner, ""), SmallRng::seed_from_u64(1));
+    let cold = stand_in::tokens(stand_in.run(largest()));
+    let held = shim::card_memory().unwrap().allocated;
+    for _ in 0..250 {
+        let mut random = |_| {
+            let longest = if rng.random_ratio(1, 20) { 700 } else { 30 };
+            greedy(rng.random_range(1..200), rng.random_range(1..longest), rng.random_range(1..4))
+        };
+        stand_in.run((0..20).map(&mut random));
+    }
+    assert_eq!(stand_in::tokens(stand_in.run(largest())), cold);
+    assert_eq!(
+        (shim::card_memory().unwrap().allocated, stand_in.report().counters.oom_recoveries),
+        (held, 0)
+    );
+}

@@ -1,0 +1,141 @@
+//! Failed allocations, at every point of a run.
+
+use std::ops::Range;
+
+use plimsoll_plan::units::Pages;
+use plimsoll_worker::{
+    Error,
+    device::{shim, sim},
+    engine::sampling::Sampling,
+};
+use tch::Tensor;
+
+use crate::{
+    rig::{self, Rig},
+    stand_in::{self, StandIn, job},
+};
+
+/// Four streams that arrive in turn, so that the pool grows while it holds pages. One crosses a page boundary.
+fn run(stand_in: &mut StandIn, sampling: Sampling, long: usize) -> Vec<Vec<u32>> {
+    stand_in.add(job(1, long, 4, sampling));
+    stand_in.turns(1);
+    (2..5).for_each(|seed| stand_in.add(job(seed, 3 * seed, 3, Sampling { seed: seed as u64, ..sampling })));
+    stand_in::tokens(stand_in.finish())
+}
+
+/// Makes `burst` allocations in a row fail, starting at each allocation of a run in turn.
+/// Calls `compare` with the tokens of each stream that then differs, and with its true ones.
+fn fail_everywhere(
+    rig: &Rig,
+    flags: &str,
+    sampling: Sampling,
+    bursts: &[u64],
+    mut compare: impl FnMut(&[u32], &[u32]),
+) {
+    let runner = rig.load("sim:1GiB", &rig::model("tiny"), flags);
+    let long = runner.plan.page_size.get() - 2;
+    let mut stand_in = StandIn::new(runner, flags);
+    let (idle, first) = (shim::card_memory().unwrap().allocated, sim::counts().allocations);
+    let expected = run(&mut stand_in, sampling, long);
+    let allocations = sim::counts().allocations - first;
+    stand_in.go_idle();
+    println!("{flags}: {allocations} allocations");
+    assert!(allocations > 300);
+
+    for (&burst, start) in bursts.iter().flat_map(|burst| (0..allocations).map(move |start| (burst, start))) {
+        let failing: Range<u64> =
+            sim::counts().allocations + start..sim::counts().allocations + start + burst;
+        sim::fail_allocations(failing.clone());
+        let streams = run(&mut stand_in, sampling, long);
+        assert!(sim::counts().allocations >= failing.end, "the faults were never reached");
+        streams
+            .iter()
+            .zip(&expected)
+            .filter(|(got, expected)| got != expected)
+            .for_each(|(got, expected)| compare(got, expected));
+        let report = stand_in.go_idle();
+        let memory = shim::card_memory().unwrap();
+        assert_eq!((memory.allocated, report.leases.len()), (idle, 0), "{burst} from {start}");
+    }
+    assert!(stand_in.report().counters.oom_recoveries > allocations);
+}
+
+/// One failure is only retried. Twenty in a row go down the whole ladder.
+const BURSTS: [u64; 3] = [1, 3, 20];
+
+#[test]
+fn in_f32_every_stream_ends_with_the_same_tokens() {
+    let sampling = Sampling { temperature: 1.0, top_k: 40, top_p: 0.9, seed: 1 };
+    fail_everywhere(&Rig::take(), "--dtype f32 --kv-cache-tokens 128", sampling, &BURSTS, |got, expected| {
+        assert_eq!(got, expected)
+    });
+}
+
+#[test]
+fn in_bf16_on_the_cuda_backend_a_token_differs_only_at_a_near_tie() {
+    let rig = Rig::take();
+    // As good as greedy, but it makes all the allocations of sampling.
+    let sampling = Sampling { temperature: 1e-4, top_k: 40, top_p: 0.9, seed: 1 };
+    let mut differences = Vec::new();
+    fail_everywhere(&rig, "--kv-cache-tokens 2048", sampling, &BURSTS, |got, expected| {
+        let at = got.iter().zip(expected).position(|(got, expected)| got != expected).unwrap();
+        differences.push((expected[..=at].to_vec(), got[at]));
+    });
+    println!("{} streams differed", differences.len());
+
+    let mut runner = rig.load("sim:1GiB", &rig::model("tiny"), "");
+    for (expected, other) in differences {
+        let (context, token) = expected.split_at(expected.len() - 1);
+        rig::teach(&mut runner, &[(context, token)], |_, _, logits| {
+            let (best, second) = (logits[token[0] as usize], logits[other as usize]);
+            assert!(
+                (best - second).abs() <= best.abs() / 64.0,
+                "{best} and {second} are more than two roundings apart"
+            );
+        });
+    }
+}
+
+#[test]
+fn the_ladder_is_taken_in_order() {
+    let rig = Rig::take();
+    let mut stand_in = StandIn::new(rig.load("sim:1GiB", &rig::model("tiny"), "--dtype f32"), "");
+    stand_in.run([job(0, 100, 1, Sampling::GREEDY)]);
+    (1..3).for_each(|seed| stand_in.add(job(seed, 40, 20, Sampling::GREEDY)));
+    stand_in.turns(2);
+    let before = stand_in.report();
+    assert!(before.cached_pages > Pages(0));
+
+    // The first allocation of each turn fails.
+    let fail_once = |stand_in: &mut StandIn| {
+        sim::fail_allocations(sim::counts().allocations..sim::counts().allocations + 1);
+        stand_in.turns(1);
+        stand_in.report()
+    };
+    let emptied = fail_once(&mut stand_in);
+    assert_eq!((emptied.cached_pages, emptied.kv_cache), (before.cached_pages, before.kv_cache));
+    let shrunk = fail_once(&mut stand_in);
+    assert!(
+        shrunk.cached_pages == Pages(0)
+            && shrunk.kv_cache < before.kv_cache
+            && shrunk.held_pages == before.held_pages
+    );
+    let halved = fail_once(&mut stand_in);
+    assert_eq!((halved.preemptions, halved.leases.len()), (0, 2));
+    let preempted = fail_once(&mut stand_in);
+    assert_eq!((preempted.preemptions, preempted.leases.len()), (1, 2));
+    assert_eq!(fail_once(&mut stand_in).leases.len(), 1);
+    assert_eq!(stand_in.finish().iter().map(|stream| stream.handed_back).collect::<Vec<_>>(), [1, 0]);
+}
+
+#[test]
+fn a_poisoned_card_stops_the_engine() {
+    let rig = Rig::take();
+    let mut stand_in = StandIn::new(rig.load("sim:1GiB", &rig::model("tiny"), ""), "");
+    let indices = Tensor::from_slice(&[9_i64]).to_device(tch::Device::Cuda(0));
+    assert!(indices.f_index_select(0, &indices).is_err());
+    stand_in.add(job(0, 5, 5, Sampling::GREEDY));
+    assert!(
+        matches!(stand_in.try_turn(), Err(Error::Torch(message)) if message.contains("device-side assert"))
+    );
+}

@@ -1,0 +1,184 @@
+//! The memory plan against what the simulated card measures.
+
+use std::path::Path;
+
+use plimsoll_plan::{
+    config::ModelConfig,
+    cost::{MemoryPlan, Processor, Room, Target},
+    device::{Capability, Dtype},
+    units::{Bytes, Tokens},
+};
+use plimsoll_worker::engine::{sampling::Sampling, start};
+use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+use serde_json::json;
+
+use crate::{
+    rig::{self, Rig},
+    stand_in::{StandIn, job},
+};
+
+const COSTLIEST: Sampling = Sampling { temperature: 1.0, top_k: 50, top_p: 0.9, seed: 1 };
+
+/// What `plimsoll plan` works out: from `config.json` alone, for an empty card.
+fn on_paper(folder: &Path, capability: &str, flags: &str, memory: impl FnOnce(Bytes) -> Bytes) -> MemoryPlan {
+    let (config, capability): (_, Capability) =
+        (ModelConfig::read(folder).unwrap(), capability.parse().unwrap());
+    let target =
+        Target::new(&config, Processor::Card(capability), Dtype::F16, &rig::options(flags).plan).unwrap();
+    let least = MemoryPlan::least_memory(&config, &target, Room::on_empty_card(Bytes(0)));
+    MemoryPlan::new(&config, &target, Room::on_empty_card(memory(least))).unwrap()
+}
+
+#[test]
+fn two_hundred_models_cards_and_workloads_stay_inside_a_tight_plan() {
+    let rig = Rig::take();
+    let (mut tightness, mut short_of_memory, mut preempted) = (Vec::new(), 0, 0);
+    for seed in 0..200 {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let kv_heads = rng.random_range(1..4);
+        let shape = json!({
+            "vocab_size": *[100, 300, 1000, 4000, 12_000].choose(rng).unwrap(),
+            "hidden_size": rng.random_range(8..200),
+            "intermediate_size": rng.random_range(8..700),
+            "num_hidden_layers": rng.random_range(1..5),
+            "num_key_value_heads": kv_heads,
+            "num_attention_heads": kv_heads * rng.random_range(1..4),
+            "head_dim": *[8, 20, 32, 64, 128].choose(rng).unwrap(),
+            "max_position_embeddings": rng.random_range(100..1500),
+            "tie_word_embeddings": rng.random_bool(0.5),
+            "attention_bias": rng.random_bool(0.2),
+        });
+        let folder = rig::random_model(&shape);
+        let (capability, flags) =
+            *[("8.6", ""), ("8.6", ""), ("9.0", "--dtype f16"), ("7.5", ""), ("8.6", "--dtype f32")]
+                .choose(rng)
+                .unwrap();
+        // From a card that barely holds the model to one with 256 MiB more.
+        let slack = Bytes(2_f64.powf(rng.random_range(16.0..28.0)) as u64);
+        let paper = on_paper(folder.path(), capability, flags, |least| least + slack);
+        let case = format!("seed {seed}: {shape} on {capability} {flags}: {paper}");
+
+        let mut runner = rig.load(&format!("sim:{}@{capability}", paper.room.limit.0), folder.path(), flags);
+        assert!(runner.plan.max_context >= paper.max_context && runner.plan.step() == paper.step(), "{case}");
+        let ratio = start::probe(&mut runner, paper.step(), usize::MAX).unwrap().0 as f64
+            / paper.workspace().0 as f64;
+        assert!((0.8..=1.0).contains(&ratio), "{ratio} of the planned workspace; {case}");
+        tightness.push(ratio);
+
+        let (plan, context) = (runner.plan.clone(), runner.plan.max_context.0);
+        short_of_memory += usize::from(plan.max_context < runner.config.max_positions);
+        let mut stand_in = StandIn::new(runner, flags);
+        // These are admitted with one page each, and then all need another.
+        let brink = plan.page_size.get() - 3;
+        (10..13)
+            .filter(|_| brink + 6 <= context)
+            .for_each(|seed| stand_in.add(job(seed, brink, 6, COSTLIEST)));
+        for wave in 0..2 {
+            for index in 0..rng.random_range(1..5) {
+                let (output, longest) = (rng.random_range(1..20), *[40, 300, context].choose(rng).unwrap());
+                stand_in.add(job(
+                    index,
+                    rng.random_range(1..longest.min(context - output)),
+                    output,
+                    COSTLIEST,
+                ));
+            }
+            stand_in.add(job(9, if wave == 0 { context - 2 } else { 1 }, 2, Sampling::GREEDY));
+            stand_in.turns(3);
+        }
+        stand_in.finish();
+        let report = stand_in.go_idle();
+        preempted += usize::from(report.preemptions > 0);
+        assert_eq!(report.counters.oom_recoveries, 0, "{case}");
+        // The margin is for what only a real card does, so the simulated one must leave it alone.
+        assert!(
+            report.usage.peak + plan.margin <= plan.peak() && plan.peak() <= paper.room.limit,
+            "{}; {case}",
+            report.usage.peak
+        );
+    }
+    tightness.sort_by(f64::total_cmp);
+    println!(
+        "measured ÷ planned workspace: {:.3} to {:.3}, median {:.3}",
+        tightness[0], tightness[199], tightness[100]
+    );
+    println!("{short_of_memory} contexts were cut by memory, and {preempted} runs preempted");
+    assert!(short_of_memory > 20 && preempted > 5, "the cases must press on the limit");
+}
+
+#[test]
+fn a_vocabulary_of_152000_and_four_long_prompts_stay_inside_the_plan() {
+    let rig = Rig::take();
+    let folder = rig::random_model(&json!({"vocab_size": 152_000}));
+    let runner = rig.load("sim:1GiB", folder.path(), "");
+    let planned = runner.plan.peak();
+    let mut stand_in = StandIn::new(runner, "");
+    stand_in.run((0..4).map(|seed| job(seed, 2048, 2, COSTLIEST)));
+    let report = stand_in.go_idle();
+    // Logits for one whole prompt would take 594 MiB, beside the context's 300.
+    assert!(
+        report.usage.peak <= planned
+            && report.usage.peak < Bytes::mib(800)
+            && report.counters.oom_recoveries == 0
+    );
+}
+
+#[test]
+fn two_layers_reach_the_workspace_of_them_all() {
+    let rig = Rig::take();
+    let folder = rig::random_model(&json!({"num_hidden_layers": 9, "vocab_size": 100}));
+    for flags in ["", "--backend portable"] {
+        let mut runner = rig.load("sim:600MiB", folder.path(), flags);
+        let step = runner.plan.step();
+        assert_eq!(start::probe(&mut runner, step, 2).unwrap(), start::probe(&mut runner, step, 9).unwrap());
+    }
+}
+
+#[test]
+fn a_probe_that_runs_out_of_memory_shortens_the_step() {
+    let rig = Rig::take();
+    let counted = || plimsoll_worker::device::sim::counts().allocations;
+    let first = counted();
+    let planned = rig.load("sim:1GiB", &rig::model("tiny"), "").plan.step();
+    let allocations = counted() - first;
+
+    let device = rig.device("sim:1GiB");
+    let last = counted() + allocations - 1;
+    plimsoll_worker::device::sim::fail_allocations(last..last + 1);
+    let corrected = start::load(device, &rig::model("tiny"), &rig::options("").plan).unwrap().plan.step();
+    assert_eq!((planned.tokens, corrected.tokens), (Tokens(2048), Tokens(1024)));
+}
+
+#[test]
+fn a_refusal_gives_the_numbers_and_a_remedy_that_works() {
+    let rig = Rig::take();
+    let folder = rig::random_model(&json!({"num_attention_heads": 8, "head_dim": 128}));
+    for (device, flags) in [
+        ("sim:1GiB", "--kv-cache-tokens 4000000"),
+        ("sim:440MiB", "--context 4096"),
+        ("sim:440MiB", "--context 4096 --kv-cache-tokens 8192"),
+        ("cpu", "--memory-limit 150MiB --context 4096"),
+    ] {
+        let message = format!("{:#}", rig.try_load(device, folder.path(), flags).err().unwrap());
+        assert!(message.contains("the model needs ") && message.contains("but the limit is "), "{message}");
+        let remedy = message.split_once("it would fit with ").unwrap().1.split(',').next().unwrap();
+        rig.load(device, folder.path(), &format!("{flags} {remedy}"));
+    }
+}
+
+#[test]
+fn a_context_that_was_asked_for_is_never_traded_for_a_longer_step() {
+    let _rig = Rig::take();
+    let folder = rig::random_model(
+        &json!({"num_attention_heads": 8, "head_dim": 128, "max_position_embeddings": 60_000}),
+    );
+    for slack in 0..200 {
+        let plan = on_paper(folder.path(), "8.6", "--context 50000", |least| least + Bytes::mib(slack));
+        let allowance = plan.allowance(plan.room.free());
+        assert_eq!(
+            (plan.max_context, allowance.step, allowance.pages),
+            (Tokens(50_000), plan.step(), plan.pages)
+        );
+        assert!(plan.page_size.tokens_in(plan.pages) >= plan.max_context && plan.total() <= plan.room.limit);
+    }
+}

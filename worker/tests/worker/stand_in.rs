@@ -1,0 +1,127 @@
+//! A stand-in scheduler: drives an engine in virtual time, and offers again what is handed back.
+
+use std::time::{Duration, Instant};
+
+use plimsoll_plan::units::{Bytes, Pages, Tokens};
+use plimsoll_worker::engine::{
+    Client, Engine, Event, Lease, Report,
+    batcher::{Job, Progress},
+    runner::Runner,
+    sampling::Sampling,
+};
+use tokio::sync::mpsc::Receiver;
+
+use crate::rig;
+
+const TURN: Duration = Duration::from_millis(100);
+
+pub struct Stream {
+    /// Its tokens grow as they are generated.
+    pub job: Job,
+    pub cached: Option<Tokens>,
+    pub handed_back: usize,
+    accepted: bool,
+    events: Option<Receiver<Event>>,
+}
+
+impl Stream {
+    fn is_done(&self) -> bool {
+        Tokens(self.job.tokens.len()) == self.job.max_length
+    }
+
+    fn read_events(&mut self) {
+        while let Some(event) = self.events.as_mut().and_then(|events| events.try_recv().ok()) {
+            match event {
+                Event::Accepted => self.accepted = true,
+                Event::Declined => {
+                    self.handed_back += usize::from(std::mem::take(&mut self.accepted));
+                    self.events = None;
+                }
+                Event::Progress(Progress::Token(token) | Progress::LastToken(token), cached) => {
+                    self.job.tokens.push(token);
+                    self.cached.get_or_insert(cached);
+                }
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+}
+
+pub struct StandIn {
+    engine: Engine,
+    now: Instant,
+    pub streams: Vec<Stream>,
+}
+
+/// Prompts with different seeds share no page.
+pub fn job(seed: usize, prompt: usize, output: usize, sampling: Sampling) -> Job {
+    let tokens = (0..prompt).map(|at| ((seed + at * (1 + seed / 97) + at * at) % 97) as u32).collect();
+    Job { tokens, max_length: Tokens(prompt + output), stop_tokens: Vec::new(), sampling }
+}
+
+impl StandIn {
+    pub fn new(runner: Runner, flags: &str) -> Self {
+        let now = Instant::now();
+        Self { engine: Engine::new(runner, &rig::options(flags), now).unwrap(), now, streams: Vec::new() }
+    }
+
+    pub fn add(&mut self, job: Job) {
+        self.streams.push(Stream { job, cached: None, handed_back: 0, accepted: false, events: None });
+    }
+
+    pub fn try_turn(&mut self) -> plimsoll_worker::Result<()> {
+        self.now += TURN;
+        let waiting = self.streams.iter_mut().filter(|stream| stream.events.is_none() && !stream.is_done());
+        let offers = waiting.map(|stream| {
+            let (client, events) = Client::new(&stream.job, Lease(0), None);
+            stream.events = Some(events);
+            (stream.job.clone(), client)
+        });
+        self.engine.turn(offers, self.now)?;
+        self.streams.iter_mut().for_each(Stream::read_events);
+        Ok(())
+    }
+
+    pub fn turns(&mut self, count: usize) {
+        (0..count).for_each(|_| self.try_turn().unwrap());
+    }
+
+    /// Runs every stream to its end, and takes them.
+    pub fn finish(&mut self) -> Vec<Stream> {
+        for _ in 0..100_000 {
+            if self.streams.iter().all(Stream::is_done) {
+                assert_eq!(self.report().held_pages, Pages(0));
+                return std::mem::take(&mut self.streams);
+            }
+            self.turns(1);
+        }
+        panic!("the streams never finished");
+    }
+
+    pub fn run(&mut self, jobs: impl IntoIterator<Item = Job>) -> Vec<Stream> {
+        jobs.into_iter().for_each(|job| self.add(job));
+        self.finish()
+    }
+
+    pub fn wait(&mut self, time: Duration) -> Report {
+        self.turns(1);
+        self.now += time;
+        self.turns(1);
+        self.report()
+    }
+
+    /// Waits until the KV cache has gone back.
+    pub fn go_idle(&mut self) -> Report {
+        let report = self.wait(Duration::from_secs(300));
+        assert_eq!(report.kv_cache, Bytes(0));
+        report
+    }
+
+    pub fn report(&mut self) -> Report {
+        self.engine.report()
+    }
+}
+
+pub fn tokens(streams: Vec<Stream>) -> Vec<Vec<u32>> {
+    streams.into_iter().map(|stream| stream.job.tokens).collect()
+}
