@@ -29,6 +29,10 @@ impl Model {
         let mut tokenizer = Tokenizer::from_bytes(&source.tokenizer_json).map_err(unusable)?;
         // Settings left over from training would cut or pad prompts.
         tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+        // Each thread would keep 10,000 of the clients' words, in up to 80 MB.
+        let mut uncached = tokenizer.get_model().clone();
+        uncached.resize_cache(0);
+        tokenizer.with_model(uncached);
         let vocabulary = Vocabulary::new(&tokenizer, source.vocab_size).map_err(unusable)?;
         let template = source
             .chat_template
