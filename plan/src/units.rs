@@ -61,12 +61,24 @@ impl Bytes {
     pub const fn mib(count: u64) -> Self {
         Self(count << 20)
     }
+
+    /// The next amount that is shown as no less than this one, for stating a need.
+    #[must_use]
+    pub fn rounded_up(self) -> Self {
+        let Some((_, shift, decimals)) = self.unit() else { return self };
+        let last_digit = f64::from(1 << shift) / 10_f64.powi(decimals as i32);
+        Self(((self.0 as f64 / last_digit).ceil() * last_digit).round() as u64)
+    }
+
+    /// Its name, its power of two, and the decimals to show.
+    fn unit(self) -> Option<(&'static str, u32, usize)> {
+        [("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)].into_iter().find(|unit| self.0 >> unit.1 > 0)
+    }
 }
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)];
-        let Some((unit, shift, decimals)) = units.into_iter().find(|unit| self.0 >> unit.1 > 0) else {
+        let Some((unit, shift, decimals)) = self.unit() else {
             return f.pad(&format!("{} B", self.0));
         };
         let number = format!("{:.decimals$}", self.0 as f64 / f64::from(1 << shift));
@@ -151,6 +163,13 @@ mod tests {
     fn what_is_not_a_size_is_refused() {
         for text in ["", "GiB", "-1GiB", "0", "nan", "inf", "1,5GiB", "12 parsecs", "99999999TiB", "1é"] {
             assert!(text.parse::<Bytes>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_need_can_be_met_with_the_figure_that_is_shown() {
+        for need in (0..2000).map(|step| Bytes(1.013_f64.powi(step) as u64)) {
+            assert!(need.rounded_up().to_string().parse::<Bytes>().unwrap() >= need, "{need:?}");
         }
     }
 

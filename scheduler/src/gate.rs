@@ -125,8 +125,8 @@ impl From<Refusal> for Failure {
                 counted: true,
                 max_context_tokens: largest.max_context.0,
                 shortfall: Shortfall {
-                    needed_bytes: largest.bytes_to_run(prompt).0,
-                    available_bytes: largest.bytes_for(largest.max_context).0,
+                    needed_bytes: (largest.token_bytes() * (prompt.0 + 1)).0,
+                    available_bytes: (largest.token_bytes() * largest.max_context.0).0,
                 },
             },
         }

@@ -55,7 +55,7 @@ async fn a_chat_that_outgrows_the_context_ends_in_a_clear_error() {
     };
     assert_failure(&refusal, Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED");
     assert!(number(&refusal, "prompt_tokens") >= 1500 && number(&refusal, "max_prompt_tokens") == 1499);
-    assert!(number(&refusal, "needed_bytes") >= number(&refusal, "available_bytes"));
+    assert!(number(&refusal, "needed_bytes") > number(&refusal, "available_bytes"));
     assert!(refusal.message().ends_with("shorten the prompt to 1499 tokens or fewer"));
     assert!(cached.is_sorted() && cached[0] == 0 && cached.last() >= Some(&1024), "{cached:?}");
     server.assert_clean().await;
@@ -129,10 +129,12 @@ async fn what_plan_says_is_needed_is_exactly_what_a_worker_needs() {
     let mut refused = command(&format!("plimsoll-worker --listen 127.0.0.1:0 {}", flags(needed - 1)));
     let mut refused = Process::start(refused.arg("--model").arg(only_config.path()));
     assert!(!refused.exit_status().await.success());
-    let shown = format!("{:.1} MiB", needed as f64 / f64::from(1 << 20));
+    let mib = needed as f64 / f64::from(1 << 20);
+    let [need, limit] =
+        [(mib * 10.0).ceil(), (mib * 10.0).round()].map(|tenths| format!("{} MiB", tenths / 10.0));
     for part in [
-        &format!("the model needs {shown}"),
-        &format!("but the limit is {shown}"),
+        &format!("the model needs {need}"),
+        &format!("but the limit is {limit}"),
         "it would fit with --context 2816",
     ] {
         assert!(refused.log().contains(part), "{part}");

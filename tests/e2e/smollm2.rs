@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use plimsoll_proto::v1::{GenerateRequest, Message, TokenizeRequest};
-use plimsoll_tests::Server;
+use plimsoll_tests::{Server, resident_kib};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -49,4 +49,30 @@ async fn greedy_tokens_in_f32_are_those_of_transformers() {
     }))
     .await;
     server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn on_the_cpu_the_limit_holds_for_real_memory() {
+    const LIMIT_KIB: u64 = 420 << 10;
+    let Reference { model, revision, .. } =
+        serde_json::from_str(include_str!("../references/smollm2.json")).unwrap();
+    let server = Server::serve(&model, &format!("--revision {revision} --memory-limit {LIMIT_KIB}KiB")).await;
+    let worker = server.status().await.workers.remove(0);
+    let stream =
+        |first: i32| GenerateRequest { token_ids: (first..first + 200).collect(), ..crate::request("", 2) };
+    assert!(worker.kv_cache_tokens < 8 * 200, "the streams must fill the cache");
+
+    let mut peak = 0;
+    let watch = async {
+        loop {
+            peak = peak.max(resident_kib(worker.pid));
+            tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        }
+    };
+    tokio::select! {
+        streams = join_all((0..8).map(|first| server.generate(stream(first)))) => assert!(streams.iter().all(Result::is_ok)),
+        () = watch => {}
+    }
+    println!("{peak} of {LIMIT_KIB} KiB");
+    assert!(peak > 257 << 10 && peak <= LIMIT_KIB);
 }

@@ -1,11 +1,11 @@
 //! Mixed requests at ten times the pool's capacity, with cancellations and a neighbour.
 //! `SOAK_REQUESTS` sets their number; `make soak` runs 10,000.
 
-use std::{cell::Cell, env, fs, time::Duration};
+use std::{cell::Cell, env, time::Duration};
 
 use futures::{StreamExt, stream};
 use plimsoll_proto::v1::{GenerateRequest, Message};
-use plimsoll_tests::{Neighbour, Server, tiny};
+use plimsoll_tests::{Neighbour, Server, resident_kib, tiny};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::request;
@@ -13,11 +13,6 @@ use crate::request;
 /// The pool has 8 pages, and every request needs at least one.
 const CLIENTS: usize = 80;
 const ROUNDS: usize = 5;
-
-fn resident_kib(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-}
 
 /// Returns whether the request was run to its end rather than cancelled.
 async fn one_request(server: &Server, seed: u64) -> bool {
@@ -84,7 +79,7 @@ async fn soak() {
     assert!(end.pid == idle.pid && end.preemptions > 0 && finished.get() > requests / 2);
     // Buffers reach their working size in the first two rounds.
     assert!(
-        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 4096),
+        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 2048),
         "host memory grew"
     );
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 pub use neighbour::Neighbour;
-pub use process::{Process, command, is_alive, signal};
+pub use process::{Process, command, is_alive, resident_kib, signal};
 pub use server::{Generation, Server, finish_reading};
 use tempfile::TempDir;
 

@@ -100,3 +100,9 @@ impl Drop for Process {
         }
     }
 }
+
+/// A process's heap and stacks, without the code of its libraries.
+pub fn resident_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}

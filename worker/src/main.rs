@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand};
 use plimsoll_plan::{
     device::DeviceChoice,
     headers::Headers,
-    options::{EngineOptions, ModelOptions},
+    options::{EngineOptions, ModelOptions, PlanOptions},
     source,
     text::TextFiles,
 };
@@ -100,7 +100,7 @@ fn run(args: Args) -> Result<()> {
     let folder = runtime.block_on(source::locate(&model))?;
     let text = TextFiles::read(&folder)?;
     let runner = start::load(device, &folder, &args.engine.plan)?;
-    announce(model.name(), &runner);
+    announce(model.name(), &runner, &args.engine.plan);
 
     let (inbox, jobs) = mpsc::sync_channel(INBOX_SIZE);
     let (publisher, reports) = watch::channel(None);
@@ -119,15 +119,22 @@ fn die_with(parent: i32) -> Result<()> {
     Ok(())
 }
 
-fn announce(name: &str, runner: &Runner) {
+fn announce(name: &str, runner: &Runner, options: &PlanOptions) {
     let Runner { plan, config, dtype, .. } = runner;
     tracing::info!("loaded {name} in {dtype} on backend {}", runner.backend_name());
     tracing::info!("memory plan: at most {} of {} ({plan})", plan.peak(), plan.room.limit);
     if plan.max_context < config.max_positions {
+        let cause = if options.context.or(options.kv_cache_tokens).is_some() {
+            "as the flags ask"
+        } else if runner.device.is_card() && plan.room.available < plan.room.limit {
+            "by the memory that other processes leave now; it stays so until the worker is restarted"
+        } else {
+            "by memory"
+        };
         tracing::warn!(
-            "the context is limited to {}; the model allows {}",
-            plan.max_context,
-            config.max_positions
+            "the model allows {}, but the context is limited to {} {cause}",
+            config.max_positions,
+            plan.max_context
         );
     }
 }

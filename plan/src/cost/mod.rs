@@ -78,24 +78,22 @@ impl MemoryPlan {
         if !plan.fits() {
             return Err(Box::new(DoesNotFit { remedies: plan.remedies(config, target), leanest: plan }));
         }
-        let wanted =
-            target.context.or(target.kv_cache).unwrap_or(config.max_positions).min(config.max_positions);
+        let wanted = target.wanted_context(config);
         let (page_size, least) = (plan.page_size, plan.pages);
         let wanted_pages = page_size.pages_for(wanted);
+        let affordable = |plan: &Self, free| plan.comfortable_pages(free).min(wanted_pages).max(least);
 
         // What other processes hold now, even what passed for our overhead, may be ours later.
         let ever = room.limit.saturating_sub(room.overhead.min(CUDA_CONTEXT));
         plan.steps = steps(config, target);
-        plan.steps.drain(..plan.choose_step(ever, least, wanted_pages));
+        plan.steps.drain(..plan.choose_step(ever, affordable(&plan, ever)));
         let most = plan.pages_in(ever, plan.workspace()).min(wanted_pages * plan.step().sequences);
         // A token's place in the cache travels to the device as an i32.
         let addressable = Pages(i32::MAX as usize / page_size.get());
         plan.pages = if target.kv_cache.is_some() { least } else { most }.min(addressable);
 
         // The promise, though, rests only on what is free now.
-        let workspace = plan.steps[plan.choose_step(room.free(), least, wanted_pages)].1;
-        plan.max_context =
-            wanted.min(page_size.tokens_in(plan.pages_in(room.free(), workspace).min(plan.pages)));
+        plan.max_context = wanted.min(page_size.tokens_in(affordable(&plan, room.free())));
         Ok(plan)
     }
 
@@ -132,6 +130,11 @@ impl MemoryPlan {
         self.total().min(self.room.limit)
     }
 
+    /// The longest context that `--context` could ask of this memory, at the price of the shortest steps.
+    pub fn longest_possible(&self) -> Tokens {
+        self.page_size.tokens_in(self.most_pages(self.room.free()))
+    }
+
     /// How many sequences of the longest context run at once without preemption.
     pub fn streams(&self) -> usize {
         (self.pages.0 / self.page_size.pages_for(self.max_context).0).min(self.step().sequences)
@@ -141,9 +144,8 @@ impl MemoryPlan {
     /// They are the planned ones unless another process has taken memory.
     pub fn allowance(&self, free: Bytes) -> Allowance {
         let promised = self.page_size.pages_for(self.max_context);
-        let can_keep_promise = self.pages_in(free, self.steps[self.steps.len() - 1].1) >= promised;
-        let (step, workspace) =
-            self.steps[self.choose_step(free, if can_keep_promise { promised } else { Pages(0) }, promised)];
+        let kept = if self.most_pages(free) >= promised { promised } else { self.comfortable_pages(free) };
+        let (step, workspace) = self.steps[self.choose_step(free, kept)];
         Allowance { step, workspace, pages: self.pages_in(free, workspace).min(self.pages) }
     }
 
@@ -196,23 +198,27 @@ impl MemoryPlan {
         Pages((free.saturating_sub(self.fixed() + workspace).0 / page_and_its_spare.0) as usize)
     }
 
-    /// The longest step that takes at most a third of what the weights leave, and costs at most a
-    /// tenth of the context.
-    fn choose_step(&self, free: Bytes, least: Pages, wanted: Pages) -> usize {
-        let last = self.steps.len() - 1;
-        let most = self.pages_in(free, self.steps[last].1);
+    /// With the leanest step.
+    fn most_pages(&self, free: Bytes) -> Pages {
+        self.pages_in(free, self.steps[self.steps.len() - 1].1)
+    }
+
+    /// Unless a context is asked for, a tenth of it is given up for longer steps.
+    fn comfortable_pages(&self, free: Bytes) -> Pages {
+        Pages((self.most_pages(free) * 9).0 / 10)
+    }
+
+    /// The longest step that leaves room for `pages`, and takes at most a third of what the weights leave.
+    fn choose_step(&self, free: Bytes, pages: Pages) -> usize {
         let suits = |&(_, workspace): &(StepLimits, Bytes)| {
-            let pages = self.pages_in(free, workspace);
-            pages >= least
-                && (pages >= wanted || pages * 10 >= most * 9)
-                && workspace * 3 <= free.saturating_sub(self.fixed())
+            self.pages_in(free, workspace) >= pages && workspace * 3 <= free.saturating_sub(self.fixed())
         };
-        self.steps.iter().position(suits).unwrap_or(last)
+        self.steps.iter().position(suits).unwrap_or(self.steps.len() - 1)
     }
 
     fn remedies(&self, config: &ModelConfig, target: &Target) -> Vec<String> {
         let fits = |target: Target| Self::leanest(config, &target, self.room).fits();
-        let most = self.page_size.tokens_in(self.pages_in(self.room.free(), self.workspace()));
+        let most = self.longest_possible();
         let context = target.context.unwrap_or(most).min(most).min(config.max_positions);
         let shorter =
             Target { kv_cache: target.kv_cache.map(|_| most), context: Some(context), ..target.clone() };
@@ -227,7 +233,8 @@ impl MemoryPlan {
         if target.dtype == Dtype::F32 && fits(Target { dtype: Dtype::F16, ..target.clone() }) {
             remedies.push("--dtype f16".to_owned());
         }
-        remedies.push(format!("{} more memory", self.total().saturating_sub(self.room.available)));
+        remedies
+            .push(format!("{} more memory", self.total().saturating_sub(self.room.available).rounded_up()));
         remedies
     }
 }
@@ -259,7 +266,7 @@ impl fmt::Display for DoesNotFit {
         write!(
             f,
             "the model needs {} with a context of {} ({leanest}), but ",
-            leanest.total(),
+            leanest.total().rounded_up(),
             leanest.max_context
         )?;
         if available < limit {

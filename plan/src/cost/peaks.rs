@@ -48,7 +48,7 @@ fn attention_scratch(config: &ModelConfig, target: &Target, tokens: usize, conve
     let heads = config.heads;
     match (target.backend, target.processor) {
         (BackendKind::Cpu, Processor::Cpu { threads }) => {
-            F32 * CPU_TASK_ROWS.max(heads.group()) * (config.max_positions.0 + heads.dim) * threads
+            F32 * CPU_TASK_ROWS.max(heads.group()) * (target.wanted_context(config).0 + heads.dim) * threads
         }
         (BackendKind::Portable, _) => {
             let queries = PORTABLE_QUERY_BLOCK.min(tokens);

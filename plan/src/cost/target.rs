@@ -80,6 +80,9 @@ impl Target {
     ) -> Result<Self, String> {
         let [kv_cache, context] =
             [options.kv_cache_tokens, options.context].map(|count| count.map(|count| Tokens(count.get())));
+        if context.or(kv_cache) == Some(Tokens(1)) {
+            return Err("a context of 1 token has no room for both a prompt and an answer".to_owned());
+        }
         if let Some(context) = context {
             for (bound, owner) in
                 [(Some(config.max_positions), "the model allows"), (kv_cache, "--kv-cache-tokens holds")]
@@ -115,6 +118,11 @@ impl Target {
             surplus: Bytes(0),
             too_long: None,
         })
+    }
+
+    /// The context if memory were no object.
+    pub fn wanted_context(&self, config: &ModelConfig) -> Tokens {
+        self.context.or(self.kv_cache).unwrap_or(config.max_positions).min(config.max_positions)
     }
 
     pub fn on_card(&self) -> bool {

@@ -33,6 +33,10 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    pub fn token_bytes(&self) -> Bytes {
+        Bytes(self.page_bytes.0 / self.page_size.get() as u64)
+    }
+
     pub fn bytes_for(&self, tokens: Tokens) -> Bytes {
         self.page_bytes * self.page_size.pages_for(tokens).0
     }

@@ -42,7 +42,7 @@ struct Answer {
     dtype: Dtype,
     kv_bytes_per_token: Bytes,
     model_context: Tokens,
-    /// The longest that fits, whatever `--context` says.
+    /// What a worker would guarantee with no `--context`, or with it if that is more.
     max_context: Tokens,
     /// The least memory with which a worker starts.
     needed: Bytes,
@@ -86,6 +86,7 @@ impl Plan {
 
     fn describe(&self, answer: &Answer) -> String {
         let Answer { dtype, kv_bytes_per_token, model_context, max_context, needed, .. } = answer;
+        let needed = needed.rounded_up();
         let (plan, verdict) = (answer.plan(), if answer.outcome.is_ok() { "fits" } else { "does not fit" });
         let limit = plan.room.limit;
         let mut lines =
@@ -107,6 +108,13 @@ impl Plan {
                     format!("Step             up to {}", step.tokens),
                     format!("Least memory     {needed}"),
                 ]);
+                let longest = plan.longest_possible().min(*model_context);
+                if longest > *max_context && self.options.kv_cache_tokens.is_none() {
+                    lines.push(format!(
+                        "\n--context {} also fits, with shorter steps and fewer streams.",
+                        longest.0
+                    ));
+                }
             }
             Err(refusal) => {
                 lines.push(format!(

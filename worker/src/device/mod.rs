@@ -18,7 +18,8 @@ use tch::{Kind, Tensor};
 use self::driver::Driver;
 
 /// The driver cannot say how much of a card's used memory is our own CUDA context. So the context
-/// is taken to be all that is in use outside our allocator, up to this much.
+/// is taken to be all that is in use outside our allocator, up to this much. If more is in use from
+/// the start, another process is there, and ours is taken to be the smallest and what comes later.
 const LARGEST_CONTEXT: Bytes = Bytes::mib(600);
 /// On the CPU: the heap of libtorch and of the worker itself.
 const PROCESS: Bytes = Bytes::mib(64);
@@ -30,6 +31,8 @@ pub struct Device {
     pub processor: Processor,
     limit: Bytes,
     overhead: Bytes,
+    /// What other processes are known to have held at the start.
+    theirs: Bytes,
     /// The most that tensors have taken, as far as the allocator's own record does not show it.
     earlier_peak: Bytes,
 }
@@ -113,7 +116,10 @@ impl Device {
         tch::set_num_threads(threads as i32);
         let (processor, overhead) = capability
             .map_or((Processor::Cpu { threads }, PROCESS), |card| (Processor::Card(card), CUDA_CONTEXT));
-        Ok(Self { name: choice, processor, limit, overhead, earlier_peak: Bytes(0) })
+        let in_use =
+            if capability.is_some() { outside_the_allocator(&shim::card_memory()?) } else { Bytes(0) };
+        let theirs = if in_use > LARGEST_CONTEXT { in_use.saturating_sub(CUDA_CONTEXT) } else { Bytes(0) };
+        Ok(Self { name: choice, processor, limit, overhead, theirs, earlier_peak: Bytes(0) })
     }
 
     pub fn is_card(&self) -> bool {
@@ -129,7 +135,8 @@ impl Device {
     /// kernels and cuBLAS on their first use, outside libtorch's allocator.
     pub fn room(&mut self) -> crate::Result<Room> {
         if self.is_card() {
-            self.overhead = LARGEST_CONTEXT;
+            let ours = outside_the_allocator(&shim::card_memory()?).saturating_sub(self.theirs);
+            self.overhead = ours.clamp(CUDA_CONTEXT, LARGEST_CONTEXT);
         }
         let usage = self.measure(Bytes(0))?;
         // A host's free memory never holds still, so no promise rests on its last tenth.
@@ -146,8 +153,7 @@ impl Device {
         let (held, peak, free) = if self.is_card() {
             let state = shim::card_memory()?;
             // If less is in use than we took our context to be, part of that was another process's.
-            let outside = Bytes(state.total).saturating_sub(Bytes(state.free + state.reserved));
-            self.overhead = self.overhead.min(outside).max(CUDA_CONTEXT);
+            self.overhead = self.overhead.min(outside_the_allocator(&state)).max(CUDA_CONTEXT);
             (Bytes(state.reserved), Bytes(state.peak_reserved), Bytes(state.free))
         } else {
             (counted, counted, host::free_memory().unwrap_or(self.limit))
@@ -176,6 +182,10 @@ impl Device {
         shim::trim_host_heap();
         if self.is_card() { Ok(shim::empty_cache()?) } else { Ok(()) }
     }
+}
+
+fn outside_the_allocator(state: &shim::CardMemory) -> Bytes {
+    Bytes(state.total).saturating_sub(Bytes(state.free + state.reserved))
 }
 
 /// Returns the card's capability and the worker's limit.

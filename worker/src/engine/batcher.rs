@@ -48,7 +48,7 @@ struct Sequence<C> {
     job: Job,
     /// How many of its tokens are in the cache.
     computed: usize,
-    /// How many were there already when it first got pages.
+    /// How many were there already when it first ran.
     cached: Option<Tokens>,
     table: PageTable,
     client: C,
@@ -65,17 +65,20 @@ impl<C> Sequence<C> {
 
     fn take_pages(&mut self, page_size: PageSize) -> bool {
         let needed = self.pages_needed(page_size);
-        if self.table.held() > Pages(0) {
-            return self.table.grow_to(needed);
-        }
+        let was_waiting = self.table.held() == Pages(0);
         // The last token is always computed, because only that gives its logits.
-        let Some(reused) = self.table.start_with(&self.job.tokens[..self.job.tokens.len() - 1], needed)
-        else {
-            return false;
-        };
-        self.computed = reused;
-        self.cached.get_or_insert(Tokens(reused));
-        true
+        let reused = self.table.reuse(&self.job.tokens[..self.job.tokens.len() - 1]);
+        self.computed = self.computed.max(reused);
+        let has_pages = self.table.grow_to(needed);
+        if was_waiting && !has_pages {
+            self.give_up_pages();
+        }
+        has_pages
+    }
+
+    fn give_up_pages(&mut self) {
+        self.table.clear();
+        self.computed = 0;
     }
 
     fn take(&mut self, pick: Pick) -> Progress {
@@ -154,6 +157,13 @@ impl<C> Batcher<C> {
         (!self.is_idle()).then(|| self.sequences.remove(0).client)
     }
 
+    /// Drops the sequences that would not fit a pool of this size even alone, and returns their clients.
+    pub fn remove_larger_than(&mut self, pages: Pages) -> Vec<C> {
+        let too_large =
+            self.sequences.extract_if(.., |sequence| sequence.pages_needed(self.page_size) > pages);
+        too_large.map(|sequence| sequence.client).collect()
+    }
+
     /// Takes the pages of the newest sequence that has any, unless that is the oldest.
     pub fn preempt_newest(&mut self) -> bool {
         self.preempt_newest_from(1)
@@ -204,8 +214,7 @@ impl<C> Batcher<C> {
         let Some(newest) = candidates.rfind(|sequence| sequence.table.held() > Pages(0)) else {
             return false;
         };
-        newest.table.clear();
-        newest.computed = 0;
+        newest.give_up_pages();
         self.preemptions += 1;
         true
     }
@@ -228,7 +237,11 @@ impl<C> Batcher<C> {
     pub fn commit(&mut self, step: Step, picks: Vec<Pick>, mut tell: impl FnMut(&C, Progress, Tokens)) {
         let (mut shares, mut picks) = (step.0.into_iter(), picks.into_iter());
         self.sequences.retain_mut(|sequence| {
-            sequence.computed += shares.next().unwrap_or(0);
+            let share = shares.next().unwrap_or(0);
+            if share > 0 {
+                sequence.cached.get_or_insert(Tokens(sequence.computed));
+            }
+            sequence.computed += share;
             sequence.table.record(&sequence.job.tokens[..sequence.computed]);
             if sequence.pending() > 0 {
                 return true;

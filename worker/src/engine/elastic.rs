@@ -7,11 +7,11 @@ use plimsoll_plan::{
     units::{Bytes, Pages, Tokens},
 };
 
-use super::{Engine, HEARTBEAT, runner::Runner};
+use super::{Engine, Event, HEARTBEAT, runner::Runner};
 use crate::{Result, device::Usage};
 
-/// The pool's first size is the least of these two and a quarter of its largest. Cached prefixes
-/// never make it grow, so this is the room that they have under a light load.
+/// The pool's first size is the least of these two and a quarter of its largest.
+/// It is the room that cached prefixes have under a light load, until one of them is missed.
 const FIRST_TOKENS: Tokens = Tokens(8192);
 const FIRST_BYTES: Bytes = Bytes::mib(256);
 
@@ -62,9 +62,10 @@ impl Engine {
         if self.wanted_size() > self.batcher.pool().size() {
             self.take_survey(now)?;
         }
-        while self.batcher.oldest_need() > self.usable_pages() {
-            self.hand_back_oldest();
-        }
+        self.batcher
+            .remove_larger_than(self.usable_pages())
+            .iter()
+            .for_each(|client| client.tell(Event::Declined));
         let (size, wanted) = (self.batcher.pool().size(), self.wanted_size());
         if wanted < size {
             let tokens = self.runner.plan.page_size.tokens_in(wanted);
@@ -80,12 +81,13 @@ impl Engine {
         if size > self.survey.tolerated {
             return most;
         }
-        if demand <= size {
+        // Prompts that are never seen again must not fill the card, but one that comes back is worth room.
+        if demand <= size && !self.batcher.pool().has_missed_a_prefix() {
             return size;
         }
         let first =
             plan.page_size.pages_for(FIRST_TOKENS).min(Pages((FIRST_BYTES.0 / plan.page_bytes.0) as usize));
-        (demand * 2).max(first.min(Pages(plan.pages.0 / 4))).min(most).max(size)
+        (demand * 2).max(size + Pages(size.0 / 2)).max(first.min(Pages(plan.pages.0 / 4))).min(most).max(size)
     }
 
     /// Whatever happens, the pool and the KV cache agree afterwards.

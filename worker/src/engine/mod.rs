@@ -150,10 +150,6 @@ impl Engine {
         Ok(())
     }
 
-    fn hand_back_oldest(&mut self) {
-        self.batcher.remove_oldest().inspect(|client| client.tell(Event::Declined));
-    }
-
     pub fn report(&mut self) -> Report {
         self.counters.reports += 1;
         let (spare_pages, spare_sequences) = self.spare();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use plimsoll_plan::units::{Pages, Tokens};
 
-use super::Engine;
+use super::{Engine, Event};
 use crate::{Error, Result};
 
 /// How long a pool that was shrunk stays so.
@@ -56,7 +56,7 @@ impl Engine {
                 self.shrink_to_held(now).map(|()| "preempted a sequence")?
             }
             _ => {
-                self.hand_back_oldest();
+                self.batcher.remove_oldest().inspect(|client| client.tell(Event::Declined));
                 self.shrink_to_held(now).map(|()| "handed a sequence back to its scheduler")?
             }
         };

@@ -73,7 +73,9 @@ impl Runner {
     pub fn resize_cache(&mut self, moves: &Moves, pages: Pages) -> Result<()> {
         self.cache.compact(moves)?;
         self.device.release_cached()?;
-        self.cache.resize(pages, || self.device.release_cached())
+        self.cache.resize(pages, || self.device.release_cached())?;
+        // On the CPU, this puts the steps to come into the counted peak.
+        self.device.measure(self.weights() + self.cache.bytes() + self.plan.workspace()).map(drop)
     }
 
     /// One forward pass, and a pick for each draw. Running the same step again is harmless.

@@ -115,7 +115,9 @@ impl KvCache {
     }
 
     fn allocate(&self, pages: Pages) -> Result<Tensor> {
-        Ok(Tensor::f_empty([pages.0 as i64, self.page_width], (self.layout.weights, self.layout.device))?)
+        // Until host memory is written, the machine would count it as free while we count it as ours.
+        let make = if self.layout.device == tch::Device::Cpu { Tensor::f_zeros } else { Tensor::f_empty };
+        Ok(make([pages.0 as i64, self.page_width], (self.layout.weights, self.layout.device))?)
     }
 }
 

@@ -100,6 +100,11 @@ impl PagePool {
         Pages(self.stock.borrow().cached.len())
     }
 
+    /// Whether a sequence has asked, since the last resize, for a page that had been evicted.
+    pub fn has_missed_a_prefix(&self) -> bool {
+        self.stock.borrow().prefixes.missed
+    }
+
     pub fn empty_table(&self) -> PageTable {
         let (stock, page_size) = (Rc::clone(&self.stock), self.page_size);
         PageTable { pages: Vec::new(), recorded: 0, prefix: Prefix::default(), stock, page_size }
@@ -127,6 +132,7 @@ impl PagePool {
             }
         }
         stock.pages.resize(new, Page::default());
+        stock.prefixes.missed = false;
         moves
     }
 }
@@ -164,24 +170,20 @@ impl PageTable {
         enough
     }
 
-    /// Starts again with `wanted` pages, or with none. The first are those that already hold the
-    /// start of `tokens`, and the number of tokens in them is returned.
-    #[must_use]
-    pub fn start_with(&mut self, tokens: &[u32], wanted: Pages) -> Option<usize> {
-        self.clear();
+    /// Shares the pages that already hold more of `tokens`, in place of any of its own, and returns
+    /// how many tokens its full pages now hold.
+    pub fn reuse(&mut self, tokens: &[u32]) -> usize {
         let mut stock = self.stock.borrow_mut();
-        for next in tokens.chunks_exact(self.page_size.get()) {
+        for next in tokens.chunks_exact(self.page_size.get()).skip(self.recorded) {
             let Some((longer, page)) = stock.prefixes.extend(self.prefix, next) else { break };
             stock.share(page);
-            self.pages.push(page);
-            (self.prefix, self.recorded) = (longer, self.pages.len());
+            match self.pages.get_mut(self.recorded) {
+                Some(own) => stock.release(std::mem::replace(own, page)),
+                None => self.pages.push(page),
+            }
+            (self.prefix, self.recorded) = (longer, self.recorded + 1);
         }
-        drop(stock);
-        if self.grow_to(wanted) {
-            return Some(self.recorded * self.page_size.get());
-        }
-        self.clear();
-        None
+        self.recorded * self.page_size.get()
     }
 
     /// Offers the pages that `computed`, the sequence's tokens in the cache, has newly filled.

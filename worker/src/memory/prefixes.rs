@@ -1,6 +1,10 @@
 //! Which full pages hold which prefixes. Tokens are compared exactly; no hash stands in for them.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{
+    collections::{HashMap, HashSet},
+    hash::BuildHasher,
+    rc::Rc,
+};
 
 use super::PageId;
 
@@ -12,17 +16,30 @@ pub struct Prefix(u64);
 /// A prefix, and the page of tokens that comes next.
 type Step = (Prefix, Rc<[u32]>);
 
+/// The evictions that are remembered, at the least.
+const REMEMBERED: usize = 8192;
+
 #[derive(Debug, Default)]
 pub struct Prefixes {
     steps: HashMap<Step, (Prefix, PageId)>,
     by_page: HashMap<PageId, Step>,
     last: Prefix,
+    /// Hashes of the latest forgotten steps, and of those before them. They only ever size the pool.
+    forgotten: [HashSet<u64>; 2],
+    /// Set when one of those is asked for.
+    pub missed: bool,
 }
 
 impl Prefixes {
     /// The longer prefix, and the page that holds its last tokens.
-    pub fn extend(&self, prefix: Prefix, tokens: &[u32]) -> Option<(Prefix, PageId)> {
-        self.steps.get(&(prefix, tokens.into())).copied()
+    pub fn extend(&mut self, prefix: Prefix, tokens: &[u32]) -> Option<(Prefix, PageId)> {
+        let step: Step = (prefix, tokens.into());
+        let found = self.steps.get(&step).copied();
+        if found.is_none() {
+            let hash = self.steps.hasher().hash_one(&step);
+            self.missed |= self.forgotten.iter_mut().any(|hashes| hashes.remove(&hash));
+        }
+        found
     }
 
     /// Records that `page` holds `tokens` after `prefix`, unless another page already does.
@@ -43,6 +60,11 @@ impl Prefixes {
     pub fn forget(&mut self, page: PageId) {
         if let Some(step) = self.by_page.remove(&page) {
             self.steps.remove(&step);
+            if self.forgotten[0].len() == REMEMBERED {
+                self.forgotten.swap(0, 1);
+                self.forgotten[0].clear();
+            }
+            self.forgotten[0].insert(self.steps.hasher().hash_one(&step));
         }
     }
 

@@ -19,6 +19,17 @@ fn pages_for(tokens: &[u32]) -> Pages {
     PageSize::new(PAGE).unwrap().pages_for(Tokens(tokens.len()))
 }
 
+/// Starts a table again. Returns the tokens that it reuses, or `None` if there is no room.
+fn start(table: &mut PageTable, tokens: &[u32]) -> Option<usize> {
+    table.clear();
+    let reused = table.reuse(tokens);
+    let has_room = table.grow_to(pages_for(tokens));
+    if !has_room {
+        table.clear();
+    }
+    has_room.then_some(reused)
+}
+
 #[derive(Debug, Clone)]
 enum Move {
     Start(Vec<u32>),
@@ -52,7 +63,7 @@ proptest! {
             let (free, mut computed) = (pool.size().saturating_sub(pool.held()), tokens.len());
             match next {
                 Move::Start(prompt) => {
-                    let started = table.start_with(&prompt, pages_for(&prompt));
+                    let started = start(table, &prompt);
                     prop_assert!(started.is_some() || pages_for(&prompt) > free);
                     (computed, *tokens) = started.map_or((0, Vec::new()), |reused| (reused, prompt));
                 }
@@ -96,7 +107,7 @@ fn a_prefix_is_evicted_from_its_end_and_after_older_ones() {
     let pool = pool(6);
     let run = |tokens: &[u32]| {
         let mut table = pool.empty_table();
-        let reused = table.start_with(tokens, pages_for(tokens)).unwrap();
+        let reused = start(&mut table, tokens).unwrap();
         table.record(tokens);
         reused
     };

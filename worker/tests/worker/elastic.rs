@@ -152,3 +152,72 @@ fn the_largest_request_succeeds_on_a_cold_worker_and_after_five_thousand_others(
         (held, 0)
     );
 }
+
+#[test]
+fn the_pool_grows_for_prompts_that_come_back_and_not_for_those_that_do_not() {
+    let rig = Rig::take();
+    let mut stand_in = StandIn::new(rig.load("cpu", &rig::model("tiny"), "--kv-cache-tokens 4096"), "");
+    stand_in.run([greedy(0, 300, 1)]);
+    let first = stand_in.report().kv_cache;
+    (1..20).for_each(|seed| _ = stand_in.run([greedy(seed, 300, 1)]));
+    assert_eq!(stand_in.report().kv_cache, first);
+
+    let mut round = || (30..37).map(|seed| stand_in.run([greedy(seed, 300, 1)])[0].cached.unwrap()).min();
+    assert_eq!([round(), round(), round()], [0, 0, 288].map(|cached| Some(Tokens(cached))));
+}
+
+#[test]
+fn prompts_that_arrive_together_share_what_the_first_computes() {
+    let rig = Rig::take();
+    let mut stand_in = StandIn::new(rig.load("cpu", &rig::model("tiny"), "--dtype f32"), "");
+    let streams = stand_in.run((0..4).map(|_| greedy(0, 1025, 3)));
+    assert_eq!(
+        streams.iter().map(|stream| stream.cached.unwrap().0).collect::<Vec<_>>(),
+        [0, 1024, 1024, 1024]
+    );
+    assert!(streams.iter().all(|stream| stream.job.tokens == streams[0].job.tokens));
+}
+
+#[test]
+fn a_sequence_that_no_longer_fits_is_handed_back_and_holds_up_no_other() {
+    let (rig, folder) = (Rig::take(), cache_hungry());
+    let mut stand_in = StandIn::new(rig.load("sim:640MiB", folder.path(), "--dtype f32"), "");
+    [greedy(0, 10, 100), greedy(1, 3900, 50), greedy(2, 10, 100)]
+        .into_iter()
+        .for_each(|job| stand_in.add(job));
+    stand_in.turns(2);
+    sim::set_neighbour(Bytes::mib(215));
+    stand_in.turns(10);
+    let before = stand_in.streams[2].job.tokens.len();
+    stand_in.turns(10);
+    assert_eq!((stand_in.streams[1].handed_back, stand_in.streams[2].job.tokens.len()), (1, before + 10));
+}
+
+#[test]
+fn another_process_is_not_charged_to_our_limit() {
+    let (rig, folder) = (Rig::take(), cache_hungry());
+    let context =
+        || rig.load("sim:12GiB", folder.path(), "--dtype f32 --memory-limit 460MiB").plan.max_context;
+    let alone = context();
+    sim::set_neighbour(Bytes::mib(1024));
+    assert_eq!(context(), alone);
+}
+
+#[test]
+fn growing_a_large_pool_to_its_limit_stays_inside_the_plan() {
+    let rig = Rig::take();
+    // With two layers, the one that exists twice is a third of the peak.
+    let folder = rig::random_model(&json!({"hidden_size": 8, "num_attention_heads": 16, "head_dim": 256}));
+    let mut runner = rig.load("sim:1GiB", folder.path(), "");
+    let plan = runner.plan.clone();
+    for pages in [plan.pages.0 - 1, plan.pages.0, plan.pages.0 - 1] {
+        let before = sim::counts().read_backs;
+        runner.resize_cache(&Default::default(), Pages(pages)).unwrap();
+        assert_eq!(sim::counts().read_backs, before, "it had to go through the host");
+    }
+    let peak = runner.measure().unwrap().peak;
+    assert!(
+        peak + plan.margin <= plan.peak() && peak > plan.room.overhead + plan.kv_cache(),
+        "{peak} against {plan}"
+    );
+}

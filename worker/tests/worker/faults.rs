@@ -32,7 +32,7 @@ fn fail_everywhere(
     bursts: &[u64],
     mut compare: impl FnMut(&[u32], &[u32]),
 ) {
-    let runner = rig.load("sim:1GiB", &rig::model("tiny"), flags);
+    let runner = rig.load("sim:1GiB", &rig::model("tiny"), &format!("{flags} --threads 1"));
     let long = runner.plan.page_size.get() - 2;
     let mut stand_in = StandIn::new(runner, flags);
     let (idle, first) = (shim::card_memory().unwrap().allocated, sim::counts().allocations);
@@ -60,8 +60,8 @@ fn fail_everywhere(
     assert!(stand_in.report().counters.oom_recoveries > allocations);
 }
 
-/// One failure is only retried. Twenty in a row go down the whole ladder.
-const BURSTS: [u64; 3] = [1, 3, 20];
+/// One failure is only retried, two stop a resize half-way, and twenty in a row go down the whole ladder.
+const BURSTS: [u64; 3] = [1, 2, 20];
 
 #[test]
 fn in_f32_every_stream_ends_with_the_same_tokens() {

@@ -182,3 +182,13 @@ fn a_context_that_was_asked_for_is_never_traded_for_a_longer_step() {
         assert!(plan.page_size.tokens_in(plan.pages) >= plan.max_context && plan.total() <= plan.room.limit);
     }
 }
+
+#[test]
+fn more_memory_never_gives_a_shorter_context() {
+    let _rig = Rig::take();
+    let folder = rig::random_model(
+        &json!({"num_attention_heads": 8, "head_dim": 128, "max_position_embeddings": 60_000}),
+    );
+    let context = |slack| on_paper(folder.path(), "8.6", "", |least| least + Bytes::mib(slack)).max_context;
+    assert!((0..1000).map(context).is_sorted() && context(1000) == Tokens(60_000));
+}
