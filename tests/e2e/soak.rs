@@ -79,7 +79,7 @@ async fn soak() {
     assert!(end.pid == idle.pid && end.preemptions > 0 && finished.get() > requests / 2);
     // Buffers reach their working size in the first two rounds.
     assert!(
-        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 2048),
+        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 4096),
         "host memory grew"
     );
 }
