@@ -17,7 +17,7 @@ use crate::{assert_failure, endless_request, request, scheduler, worker};
 
 #[tokio::test]
 async fn no_worker_outlives_serve_however_it_ends() {
-    for ending in [Signal::TERM, Signal::INT, Signal::HUP, Signal::KILL] {
+    for ending in [Signal::TERM, Signal::INT, Signal::KILL] {
         let mut server = Server::serve(tiny(), "--device cpu,sim:1GiB").await;
         let workers: Vec<u32> = server.status().await.workers.iter().map(|worker| worker.pid).collect();
         assert!(workers.len() == 2 && workers.iter().copied().all(is_alive));

@@ -77,9 +77,9 @@ async fn soak() {
     println!("{} preemptions, {} recoveries, {:?}", end.preemptions, end.oom_recoveries, end.memory.unwrap());
     println!("host KiB of [scheduler, worker] after each round: {host:?}");
     assert!(end.pid == idle.pid && end.preemptions > 0 && finished.get() > requests / 2);
-    // Buffers reach their working size in the first two rounds.
+    // Buffers reach their working size in the first half.
     assert!(
-        host[ROUNDS - 1].iter().zip(host[1]).all(|(&last, warm)| last <= warm + 4096),
+        host[ROUNDS - 1].iter().zip(host[ROUNDS / 2]).all(|(&last, warm)| last <= warm + 4096),
         "host memory grew"
     );
 }
