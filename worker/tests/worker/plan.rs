@@ -68,11 +68,9 @@ fn two_hundred_models_cards_and_workloads_stay_inside_a_tight_plan() {
         let (plan, context) = (runner.plan.clone(), runner.plan.max_context.0);
         short_of_memory += usize::from(plan.max_context < runner.config.max_positions);
         let mut stand_in = StandIn::new(runner, flags);
-        // These are admitted with one page each, and then all need another.
-        let brink = plan.page_size.get() - 3;
-        (10..13)
-            .filter(|_| brink + 6 <= context)
-            .for_each(|seed| stand_in.add(job(seed, brink, 6, COSTLIEST)));
+        // Where memory is short, these two fill the pool, and then each needs another page.
+        let brink = ((plan.pages.0 / 2).max(1) * plan.page_size.get() - 3).min(context - 6);
+        (10..12).for_each(|seed| stand_in.add(job(seed, brink, 6, COSTLIEST)));
         for wave in 0..2 {
             for index in 0..rng.random_range(1..5) {
                 let (output, longest) = (rng.random_range(1..20), *[40, 300, context].choose(rng).unwrap());
