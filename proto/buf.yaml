@@ -9,3 +9,6 @@ lint:
     # Estimate takes the very request that Generate would.
     - RPC_REQUEST_RESPONSE_UNIQUE
     - RPC_REQUEST_STANDARD_NAME
+  ignore:
+    # Its names are fixed by the KServe v2 protocol.
+    - inference

@@ -4,10 +4,13 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
+const KSERVE: &str = "inference/kserve.proto";
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=plimsoll");
+    println!("cargo:rerun-if-changed=inference");
 
-    let public = protox::compile(["plimsoll/v1/inference.proto"], ["."])?;
+    let public = protox::compile(["plimsoll/v1/inference.proto", KSERVE], ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("inference.bin"), public.encode_to_vec())?;
 
     let mut generator = tonic_prost_build::configure();
@@ -18,6 +21,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     generator
         // Its table of errors is indented, which rustdoc would run as a test.
         .disable_comments([".plimsoll.v1.Inference", "plimsoll.v1.Inference"])
-        .compile_fds(protox::compile(["plimsoll/worker/v1/worker.proto"], ["."])?)?;
+        .compile_fds(protox::compile(["plimsoll/worker/v1/worker.proto", KSERVE], ["."])?)?;
     Ok(())
 }

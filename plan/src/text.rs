@@ -1,6 +1,6 @@
 //! A model's text side: its tokenizer, chat template and generation defaults.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, ops::RangeInclusive, path::Path};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -12,14 +12,19 @@ use crate::{
 };
 
 /// The files read here, besides `config.json`.
-pub(crate) const FILES: [&str; 6] = [
+pub(crate) const FILES: [&str; 7] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "generation_config.json",
 ];
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
+/// Beyond these, a penalised logit could overflow.
+pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
 
 /// Keys of `generation_config.json` that do not bear on the output. Names that begin with `_` or
 /// `output_` are such keys too.
@@ -33,8 +38,7 @@ const HARMLESS: [&str; 7] = [
     "remove_invalid_values",
 ];
 /// Settings that do nothing at 1. Any other does nothing at 0, or when it is false or empty.
-const FACTORS: [&str; 7] = [
-    "repetition_penalty",
+const FACTORS: [&str; 6] = [
     "encoder_repetition_penalty",
     "length_penalty",
     "typical_p",
@@ -47,6 +51,8 @@ const FACTORS: [&str; 7] = [
 pub struct TextFiles {
     pub tokenizer_json: String,
     pub chat_template: Option<String>,
+    /// Takes the chat template's place when a chat has tools.
+    pub tool_template: Option<String>,
     /// `bos_token` and its like, which templates use as variables.
     pub special_tokens: BTreeMap<String, String>,
     pub defaults: Defaults,
@@ -61,6 +67,8 @@ pub struct Defaults {
     /// 0 means all tokens.
     pub top_k: u32,
     pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
     pub max_tokens: Option<u32>,
 }
 
@@ -91,6 +99,8 @@ struct GenerationKeys {
     temperature: Option<f32>,
     top_k: Option<i32>,
     top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
     max_new_tokens: Option<u32>,
     #[serde(flatten)]
     rest: BTreeMap<String, Value>,
@@ -125,23 +135,22 @@ impl TextFiles {
             })
             .collect();
 
-        let chat_template = match read_text(&folder.join("chat_template.jinja"))? {
-            Some(template) => Some(template),
-            None => config
-                .chat_template
-                .or(keys("chat_template.json")?.chat_template)
-                .and_then(Templates::for_chat),
+        let listed = config.chat_template.or(keys("chat_template.json")?.chat_template);
+        let [chat_template, tool_template] = match read_text(&folder.join("chat_template.jinja"))? {
+            Some(template) => [Some(template), read_text(&folder.join(TOOL_TEMPLATE))?],
+            None => ["default", "tool_use"].map(|name| listed.as_ref()?.named(name)),
         };
-        Ok(Self { tokenizer_json, chat_template, special_tokens, defaults: Defaults::read(folder)? })
+        let defaults = Defaults::read(folder)?;
+        Ok(Self { tokenizer_json, chat_template, tool_template, special_tokens, defaults })
     }
 }
 
 impl Templates {
-    fn for_chat(self) -> Option<String> {
+    fn named(&self, name: &str) -> Option<String> {
         match self {
-            Self::One(template) => Some(template),
+            Self::One(template) => (name == "default").then(|| template.clone()),
             Self::Named(list) => {
-                list.into_iter().find(|entry| entry.name == "default").map(|entry| entry.template)
+                list.iter().find(|entry| entry.name == name).map(|entry| entry.template.clone())
             }
         }
     }
@@ -176,12 +185,20 @@ impl Defaults {
             temperature: if samples { keys.temperature.unwrap_or(1.0) } else { 0.0 },
             top_k: keys.top_k.unwrap_or(0).max(0) as u32,
             top_p: keys.top_p.unwrap_or(1.0),
+            min_p: keys.min_p.unwrap_or(0.0),
+            repetition_penalty: keys.repetition_penalty.unwrap_or(1.0),
             max_tokens: keys.max_new_tokens.filter(|count| *count > 0),
         };
-        let Self { temperature, top_p, .. } = defaults;
+        let Self { temperature, top_p, min_p, repetition_penalty, .. } = defaults;
         if !(temperature.is_finite() && temperature >= 0.0 && top_p > 0.0 && top_p <= 1.0) {
             let problem = format!(
                 "`temperature` ({temperature}) must be 0 or more, and `top_p` ({top_p}) above 0 and at most 1"
+            );
+            return Err(ModelError::file(&path, problem));
+        }
+        if !((0.0..=1.0).contains(&min_p) && REPETITION_PENALTIES.contains(&repetition_penalty)) {
+            let problem = format!(
+                "`min_p` ({min_p}) must be from 0 to 1, and `repetition_penalty` ({repetition_penalty}) from 0.01 to 100"
             );
             return Err(ModelError::file(&path, problem));
         }

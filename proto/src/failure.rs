@@ -1,4 +1,4 @@
-//! Every way a request can fail, and the one place that maps each to a gRPC status.
+//! Every way a request can fail, and the one place that maps each to gRPC and HTTP codes.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -26,6 +26,8 @@ pub enum Failure {
         max_context_tokens: usize,
         shortfall: Shortfall,
     },
+    #[error("following the constraint took more work than one token is allowed; simplify it")]
+    ConstraintTooComplex,
     #[error("model {asked:?} is not served here; ask for {served:?} or leave `model` out")]
     ModelNotFound { asked: String, served: String },
     #[error("this model has no chat template; send `prompt` instead of `messages`")]
@@ -77,12 +79,33 @@ impl Failure {
         self.classify().1
     }
 
+    pub fn http_status(&self) -> u16 {
+        match self.classify().0 {
+            Code::InvalidArgument | Code::FailedPrecondition => 400,
+            Code::NotFound => 404,
+            Code::ResourceExhausted => 429,
+            Code::Unavailable => 503,
+            Code::DeadlineExceeded => 504,
+            _ => 500,
+        }
+    }
+
+    /// When the same request is worth sending again, if it is.
+    pub fn retry_after(&self) -> Option<Duration> {
+        matches!(self.classify().0, Code::ResourceExhausted | Code::Unavailable).then_some(RETRY_AFTER)
+    }
+
+    /// What a client is told.
+    pub fn message(&self) -> String {
+        clip(&self.to_string())
+    }
+
     /// Reads the status with which a worker's stream failed.
     pub fn from_worker(status: &Status) -> Self {
         let Some(info) = status.get_details_error_info() else {
             return Self::WorkerLost(status.message().to_owned());
         };
-        [Self::DeadlineExceeded, Self::NonFiniteLogits]
+        [Self::DeadlineExceeded, Self::NonFiniteLogits, Self::ConstraintTooComplex]
             .into_iter()
             .find(|failure| failure.reason() == info.reason)
             .unwrap_or_else(|| Self::Internal(format!("the worker said: {}", status.message())))
@@ -92,6 +115,7 @@ impl Failure {
         match self {
             Self::InvalidField { .. } => (Code::InvalidArgument, "INVALID_FIELD"),
             Self::ContextLengthExceeded { .. } => (Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED"),
+            Self::ConstraintTooComplex => (Code::InvalidArgument, "CONSTRAINT_TOO_COMPLEX"),
             Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
             Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
             Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
@@ -132,12 +156,12 @@ impl From<Failure> for Status {
         let (code, reason) = failure.classify();
         let mut details = ErrorDetails::with_error_info(reason, DOMAIN, failure.metadata());
         if let Failure::InvalidField { field, problem } = &failure {
-            details.add_bad_request_violation(field, clip(problem));
+            details.add_bad_request_violation(clip(field), clip(problem));
         }
-        if matches!(code, Code::ResourceExhausted | Code::Unavailable) {
-            details.set_retry_info(Some(RETRY_AFTER));
+        if let Some(pause) = failure.retry_after() {
+            details.set_retry_info(Some(pause));
         }
-        Status::with_error_details(code, clip(&failure.to_string()), details)
+        Status::with_error_details(code, failure.message(), details)
     }
 }
 
@@ -156,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_workers_failure_crosses_the_wire() {
-        for failure in [Failure::DeadlineExceeded, Failure::NonFiniteLogits] {
+        for failure in [Failure::DeadlineExceeded, Failure::NonFiniteLogits, Failure::ConstraintTooComplex] {
             assert_eq!(Failure::from_worker(&failure.clone().into()), failure);
         }
         assert_eq!(Failure::from_worker(&Status::unknown("reset")), Failure::WorkerLost("reset".into()));
@@ -164,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_quoted_request_cannot_outgrow_the_headers() {
-        let status = Status::from(Failure::invalid("messages", "語".repeat(100_000)));
+        let status = Status::from(Failure::invalid("語".repeat(100_000), "語".repeat(100_000)));
         assert!(3 * status.message().len() + 2 * status.details().len() < 8192);
     }
 }

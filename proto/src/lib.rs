@@ -4,12 +4,20 @@ mod failure;
 
 pub use failure::{Failure, Shortfall};
 
+/// The most alternatives that may be asked for beside each token's log-probability.
+pub const MAX_LOGPROBS: usize = 20;
+
 /// `plimsoll.v1`: what clients call.
 pub mod v1 {
     tonic::include_proto!("plimsoll.v1");
 
-    /// The encoded descriptors of this package, for server reflection.
+    /// The encoded descriptors of the public services, for server reflection.
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
+}
+
+/// The part of KServe v2, with Triton's extensions, that text generation needs.
+pub mod kserve {
+    tonic::include_proto!("inference");
 }
 
 /// What schedulers call.

@@ -46,10 +46,14 @@ impl Gate {
     pub fn enter(self: &Arc<Self>, demand: Demand) -> Result<Ticket, Failure> {
         let mut state = self.lock();
         let request = state.admission.enqueue(demand)?;
+        Ok(self.issue(&mut state, request, demand))
+    }
+
+    fn issue(self: &Arc<Self>, state: &mut State, request: RequestId, demand: Demand) -> Ticket {
         let (sender, placements) = mpsc::channel(1);
         state.tickets.insert(request, sender);
         state.announce();
-        Ok(Ticket { gate: Arc::clone(self), request, demand, placements })
+        Ticket { gate: Arc::clone(self), request, demand, placements }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -89,6 +93,13 @@ impl Ticket {
                 Some(_) => {}
             }
         }
+    }
+
+    /// A ticket for another choice of the same request.
+    pub fn fork(&self, choice: usize, demand: Demand) -> Self {
+        let mut state = self.gate.lock();
+        let request = state.admission.fork(self.request, choice, demand);
+        self.gate.issue(&mut state, request, demand)
     }
 
     /// Goes back to the queue, because the worker did not take the request or handed it back.

@@ -9,7 +9,7 @@ use plimsoll_proto::{
     v1::{GetStatusResponse, WorkerStatus},
 };
 
-use crate::stream::{Finish, FinishReason};
+use crate::stream::FinishReason;
 
 const REQUESTS: &str = "plimsoll_requests_total";
 const PROMPT_TOKENS: &str = "plimsoll_prompt_tokens_total";
@@ -26,10 +26,10 @@ const KV_USAGE: &str = "plimsoll_kv_cache_usage_ratio";
 const MEMORY: &str = "plimsoll_device_memory_bytes";
 
 pub fn describe() {
-    describe_counter!(REQUESTS, "Generate requests that have ended, by outcome.");
+    describe_counter!(REQUESTS, "Requests to generate that have ended, by outcome.");
     describe_counter!(PROMPT_TOKENS, "Prompt tokens of the requests that workers took.");
     describe_counter!(GENERATED_TOKENS, "Tokens generated.");
-    describe_counter!(CACHED_TOKENS, "Prompt tokens of finished requests that came from the prefix cache.");
+    describe_counter!(CACHED_TOKENS, "Prompt tokens that came from the prefix cache.");
     describe_counter!(RECOVERIES, "Failed allocations that a worker recovered from.");
     describe_counter!(PREEMPTIONS, "Times that a sequence gave up its KV pages.");
     describe_histogram!(QUEUE_WAIT, "Time spent waiting for a worker with room.");
@@ -46,12 +46,13 @@ pub fn request_started(prompt: Tokens, queued: Duration) {
     histogram!(QUEUE_WAIT).record(queued);
 }
 
-/// `first` is the time to a request's first token, and `None` for its others.
-pub fn token_generated(first: Option<Duration>) {
+pub fn prompt_computed(cached: Tokens, since_arrival: Duration) {
+    counter!(CACHED_TOKENS).increment(cached.0 as u64);
+    histogram!(FIRST_TOKEN).record(since_arrival);
+}
+
+pub fn token_generated() {
     counter!(GENERATED_TOKENS).increment(1);
-    if let Some(time) = first {
-        histogram!(FIRST_TOKEN).record(time);
-    }
 }
 
 /// Counts a request exactly once: by its ending, or as cancelled if it is dropped without one.
@@ -62,13 +63,17 @@ impl Tally {
         Self("cancelled")
     }
 
-    pub fn close(mut self, ending: Result<&Finish, &Failure>) {
-        counter!(CACHED_TOKENS).increment(ending.map_or(0, |finish| finish.cached.0 as u64));
-        self.0 = match ending.map(|finish| &finish.reason) {
-            Ok(FinishReason::StopToken | FinishReason::StopString(_)) => "stop",
+    pub fn close(mut self, ending: Result<&FinishReason, &Failure>) {
+        self.0 = match ending {
             Ok(FinishReason::Length) => "length",
+            Ok(_) => "stop",
             Err(failure) => failure.reason(),
         };
+    }
+
+    /// Each of the request's prompts has a tally of its own from here on.
+    pub fn hand_over(self) {
+        std::mem::forget(self);
     }
 }
 

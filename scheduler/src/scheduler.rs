@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::Stream;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use plimsoll_plan::units::{Bytes, Tokens};
 use plimsoll_proto::{Failure, v1::GetStatusResponse};
 use tokio::time::Instant;
@@ -12,19 +15,20 @@ use crate::{
     fleet::Fleet,
     gate::Gate,
     measures::Tally,
-    request::{CheckedSettings, Input, Model, Settings, TokenizerThreads},
-    stream::{Event, Relay},
+    request::{CheckedSettings, Input, Lane, Model, Prompt, Request, Threads, check_batch},
+    stream::{Event, Relay, Task},
 };
 
 /// `Tokenize` is not bound by the context, but it must be by something.
 const MAX_TOKENIZED: Tokens = Tokens(1_000_000);
 
-/// A request to generate, whichever API it came through.
-pub struct Request {
-    /// Empty for the model served.
-    pub model: String,
-    pub input: Input,
-    pub settings: Settings,
+/// A request that has been let in.
+pub struct Generation {
+    pub task: Arc<Task>,
+    /// Over all its prompts.
+    pub choices: usize,
+    /// Nothing follows an error. Dropping them cancels the request.
+    pub events: BoxStream<'static, Result<Event, Failure>>,
 }
 
 pub struct Estimate {
@@ -45,8 +49,8 @@ pub enum Verdict {
 
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
+    pub threads: Threads,
     gate: Arc<Gate>,
-    tokenizers: TokenizerThreads,
     stall_timeout: Duration,
 }
 
@@ -56,7 +60,7 @@ impl Scheduler {
         Self {
             fleet: Arc::new(Fleet::new(Arc::clone(&gate))),
             gate,
-            tokenizers: TokenizerThreads::new(max_queue),
+            threads: Threads::new(max_queue),
             stall_timeout,
         }
     }
@@ -66,49 +70,64 @@ impl Scheduler {
         &self,
         request: Result<Request, Failure>,
         deadline: Option<Instant>,
-    ) -> Result<impl Stream<Item = Result<Event, Failure>> + use<>, Failure> {
-        let (tally, arrived, stall_timeout) = (Tally::open(), Instant::now(), self.stall_timeout);
-        let admitted = async {
-            let (model, settings, input) = self.check(request?)?;
-            let prompt = self.prompt(&model, input).await?;
-            let ticket = self.gate.enter(Demand::of_prompt(Tokens(prompt.len())))?;
-            Ok((
-                Relay {
-                    fleet: Arc::clone(&self.fleet),
-                    model,
-                    prompt,
-                    settings,
-                    arrived,
-                    deadline,
-                    stall_timeout,
-                },
-                ticket,
-            ))
-        };
-        match admitted.await {
-            Ok((relay, ticket)) => Ok(relay.spawn(ticket, tally)),
-            Err(failure) => {
-                tally.close(Err(&failure));
-                Err(failure)
-            }
+    ) -> Result<Generation, Failure> {
+        let tally = Tally::open();
+        let admitted = async { self.admit(request?, deadline).await }.await;
+        match &admitted {
+            Ok(_) => tally.hand_over(),
+            Err(failure) => tally.close(Err(failure)),
         }
+        admitted
     }
 
-    /// Takes every step that [`generate`](Self::generate) takes, but only rehearses admission.
+    /// Lets all of a request's prompts in, or none.
+    async fn admit(&self, request: Request, deadline: Option<Instant>) -> Result<Generation, Failure> {
+        let arrived = Instant::now();
+        let (task, prompts) = self.prepare(request).await?;
+        let enter = |prompt: &Prompt| self.gate.enter(Demand::of_prompt(Tokens(prompt.ids.len())));
+        let tickets = prompts.iter().map(enter).collect::<Result<Vec<_>, _>>()?;
+
+        let (choices, task) = (prompts.len() * task.settings.choices(), Arc::new(task));
+        let relays = prompts.into_iter().zip(tickets).enumerate().map(|(index, (prompt, ticket))| {
+            let relay = Relay {
+                fleet: Arc::clone(&self.fleet),
+                task: Arc::clone(&task),
+                prompt,
+                first_choice: index * task.settings.choices(),
+                sampling: task.settings.sampling(rand::random()),
+                arrived,
+                deadline,
+                stall_timeout: self.stall_timeout,
+            };
+            relay.spawn(ticket).boxed()
+        });
+        let events = stream::unfold(Some(stream::select_all(relays)), async |relays| {
+            let mut relays = relays?;
+            let event = relays.next().await?;
+            let rest = event.is_ok().then_some(relays);
+            Some((event, rest))
+        });
+        Ok(Generation { choices, task, events: events.boxed() })
+    }
+
+    /// Takes every step that [`generate`](Self::generate) takes for one input, but only rehearses admission.
     pub async fn estimate(&self, request: Request) -> Result<Estimate, Failure> {
-        let (model, settings, input) = self.check(request)?;
-        let (prompt, refused) = match self.prompt(&model, input).await {
-            Ok(prompt) => (Tokens(prompt.len()), None),
+        let settings = request.settings.clone().check(&*self.model(&request.model)?)?;
+        let (prompt, refused) = match self.prepare(request).await {
+            Ok((_, prompts)) => (prompts.iter().map(|prompt| Tokens(prompt.ids.len())).sum(), None),
             Err(failure @ Failure::ContextLengthExceeded { prompt_tokens, .. }) => {
                 (Tokens(prompt_tokens), Some(failure))
             }
             Err(failure) => return Err(failure),
         };
-        let (rehearsal, largest, waiting) = self.gate.read(|admission| {
-            (admission.rehearse(Demand::of_prompt(prompt)), admission.largest(), admission.waiting())
-        });
+        let demand = Demand::of_prompt(prompt);
+        let (rehearsal, largest, waiting) = self
+            .gate
+            .read(|admission| (admission.rehearse(demand), admission.largest(), admission.waiting()));
         let capacity = rehearsal.ok().flatten().or(largest).ok_or(Failure::NoWorker)?;
         let max_tokens = settings.max_tokens(prompt, capacity.max_context);
+        // The last token is never fed back, so it needs no room for another.
+        let at_the_end = Demand { tokens: prompt + max_tokens.saturating_sub(Tokens(1)), ..demand };
         Ok(Estimate {
             verdict: match refused.map_or(rehearsal.map_err(Failure::from), Err) {
                 Ok(Some(_)) => Verdict::RunsNow,
@@ -118,22 +137,22 @@ impl Scheduler {
             prompt,
             max_tokens,
             max_context: capacity.max_context,
-            admission_bytes: capacity.bytes_to_run(prompt),
-            max_bytes: capacity.bytes_to_run(prompt).max(capacity.bytes_for(prompt + max_tokens)),
+            admission_bytes: capacity.bytes_to_run(demand, settings.choices()),
+            max_bytes: capacity.bytes_to_run(at_the_end, settings.choices()),
             waiting,
         })
     }
 
     pub async fn tokenize(&self, model: &str, input: Input) -> Result<Vec<u32>, Failure> {
-        let model = self.model(model)?;
-        let work = move |input: &Input| {
+        let (model, lane) = (self.model(model)?, Lane::for_text(input.size()));
+        let work = move || {
             let too_many =
                 || Failure::invalid(input.field(), format!("has over {MAX_TOKENIZED}; tokenize it in parts"));
             let within_limit = |count| if count <= MAX_TOKENIZED { Ok(()) } else { Err(too_many()) };
-            let ids = model.tokenize(input, within_limit)?;
+            let ids = model.tokenize(&input, within_limit)?;
             within_limit(Tokens(ids.len())).map(|()| ids)
         };
-        self.tokenizers.run(input, work).await
+        self.threads.run(lane, work).await
     }
 
     pub fn status(&self) -> GetStatusResponse {
@@ -149,25 +168,34 @@ impl Scheduler {
         }
     }
 
-    fn check(&self, request: Request) -> Result<(Arc<Model>, CheckedSettings, Input), Failure> {
-        let model = self.model(&request.model)?;
-        let settings = request.settings.check(&model, rand::random())?;
-        Ok((model, settings, request.input))
-    }
-
-    async fn prompt(&self, model: &Arc<Model>, input: Input) -> Result<Vec<u32>, Failure> {
-        let (model, gate) = (Arc::clone(model), Arc::clone(&self.gate));
-        let work = move |input: &Input| {
-            let check = |fewest| gate.read(|admission| admission.check(Demand::of_prompt(fewest)));
-            let prompt = model.tokenize(input, |fewest| {
-                check(fewest).map_err(|refusal| Failure::from(refusal).uncounted())
-            })?;
-            model.check_prompt(input, &prompt).map(|()| prompt)
+    async fn prepare(&self, request: Request) -> Result<(Task, Vec<Prompt>), Failure> {
+        let Request { model, inputs, settings, constraint } = request;
+        let (model, gate) = (self.model(&model)?, Arc::clone(&self.gate));
+        let settings = settings.check(&model)?;
+        let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
+        let work = move || {
+            let prompt = |(index, input)| match prompt(&model, &gate, input, &settings) {
+                Err(Failure::InvalidField { field, problem }) if inputs.len() > 1 => {
+                    Err(Failure::invalid(field, format!("in prompt {index}, {problem}")))
+                }
+                prompt => prompt,
+            };
+            let prompts = inputs.iter().enumerate().map(prompt).collect::<Result<Vec<_>, _>>()?;
+            check_batch(&prompts, &settings)?;
+            let form = model.form(&inputs, constraint.as_ref())?;
+            Ok((Task { model, settings, form }, prompts))
         };
-        self.tokenizers.run(input, work).await
+        let (task, prompts) = self.threads.run(lane, work).await?;
+        if task.form.grammar.is_none() {
+            return Ok((task, prompts));
+        }
+        self.threads
+            .run(Lane::Grammar, || task.model.check_form(&task.form).map(move |()| (task, prompts)))
+            .await
     }
 
-    fn model(&self, name: &str) -> Result<Arc<Model>, Failure> {
+    /// The model that is served under `name`, which may be empty.
+    pub fn model(&self, name: &str) -> Result<Arc<Model>, Failure> {
         let model = self.fleet.model().ok_or(Failure::NoWorker)?;
         if name.is_empty() || name == model.name() {
             return Ok(model);
@@ -177,4 +205,12 @@ impl Scheduler {
             served: model.name().to_owned(),
         })
     }
+}
+
+fn prompt(model: &Model, gate: &Gate, input: &Input, settings: &CheckedSettings) -> Result<Prompt, Failure> {
+    let fits =
+        |tokens| gate.read(|admission| admission.check(Demand::of_prompt(tokens))).map_err(Failure::from);
+    let ids = model.tokenize(input, |fewest| fits(fewest).map_err(Failure::uncounted))?;
+    fits(Tokens(ids.len()))?;
+    model.prompt(input, ids, settings.echo())
 }

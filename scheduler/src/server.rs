@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use axum::http::HeaderValue;
 use clap::Args;
 use plimsoll_plan::{options::duration, units::Bytes};
 use tokio::{
@@ -22,7 +23,7 @@ pub struct ServerOptions {
     #[arg(long, env = "PLIMSOLL_GRPC_ADDR", value_name = "ADDR", default_value = DEFAULT_GRPC_ADDR)]
     grpc_addr: String,
 
-    /// The address for /metrics, /healthz, /readyz and /status
+    /// The address for OpenAI clients, /metrics, /healthz, /readyz and /status
     #[arg(long, env = "PLIMSOLL_HTTP_ADDR", value_name = "ADDR", default_value = "127.0.0.1:8000")]
     http_addr: String,
 
@@ -38,6 +39,10 @@ pub struct ServerOptions {
     /// The largest request
     #[arg(long, env = "PLIMSOLL_MAX_REQUEST_SIZE", value_name = "SIZE", default_value = "16MiB")]
     max_request_size: Bytes,
+
+    /// Let web pages from these origins call the OpenAI API, or any with *
+    #[arg(long, env = "PLIMSOLL_CORS_ORIGINS", value_name = "ORIGIN,...", value_delimiter = ',', value_parser = api::cors_origin)]
+    cors_origins: Vec<HeaderValue>,
 }
 
 /// Serves while `workers` keeps the fleet filled. It must return soon after its token is cancelled.
@@ -75,7 +80,7 @@ pub async fn run(
         let _stop_the_workers = shutdown.drop_guard_ref();
         tokio::select! {
             served = api::grpc::serve(grpc, Arc::clone(&scheduler), options.max_request_size) => served?,
-            served = api::http::serve(http, Arc::clone(&scheduler), metrics) => served?,
+            served = api::http::serve(http, Arc::clone(&scheduler), metrics, options.max_request_size, options.cors_origins) => served?,
             _ = interrupt.recv() => tracing::info!("stopping on SIGINT"),
             _ = terminate.recv() => tracing::info!("stopping on SIGTERM"),
             () = shutdown.cancelled() => {}

@@ -20,8 +20,10 @@ fn run(server: &Server, words: &str, input: &str) -> Result<String, String> {
 /// The API's answer to turns that alternate between the user and the assistant.
 async fn answer(server: &Server, turns: &[&str]) -> String {
     let roles = ["user", "assistant"].into_iter().cycle();
-    let messages =
-        roles.zip(turns).map(|(role, turn)| Message { role: role.into(), content: (*turn).into() }).collect();
+    let messages = roles
+        .zip(turns)
+        .map(|(role, turn)| Message { role: role.into(), content: (*turn).into(), ..Default::default() })
+        .collect();
     server
         .generate(GenerateRequest { messages, max_tokens: Some(9), ..Default::default() })
         .await

@@ -1,8 +1,10 @@
 //! Plimsoll from the outside: real processes, real sockets.
 #![cfg(test)]
 
+mod choices;
 mod command_line;
 mod endpoints;
+mod http;
 mod hub;
 mod load;
 mod memory;
@@ -10,10 +12,11 @@ mod processes;
 mod requests;
 mod smollm2;
 mod soak;
+mod text;
 
 use std::path::Path;
 
-use plimsoll_proto::v1::GenerateRequest;
+use plimsoll_proto::v1::{Constraint, GenerateRequest, constraint::Kind};
 use plimsoll_tests::{Process, Server, command};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
@@ -26,6 +29,12 @@ fn request(prompt: &str, tokens: i32) -> GenerateRequest {
         ignore_eos: true,
         ..Default::default()
     }
+}
+
+/// A request whose whole output must match `pattern`.
+fn matching(pattern: &str) -> GenerateRequest {
+    let constraint = Some(Constraint { kind: Some(Kind::Regex(pattern.to_owned())) });
+    GenerateRequest { constraint, ignore_eos: false, ..request("Hi", 2000) }
 }
 
 /// For the `endless` model.

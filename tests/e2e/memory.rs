@@ -44,11 +44,19 @@ async fn a_chat_that_outgrows_the_context_ends_in_a_clear_error() {
     let server = Server::serve(tiny(), "--device sim:1GiB --context 1500").await;
     let (mut messages, mut cached) = (Vec::new(), Vec::new());
     let refusal = loop {
-        messages.push(Message { role: "user".to_owned(), content: "And then? ".repeat(12) });
+        messages.push(Message {
+            role: "user".to_owned(),
+            content: "And then? ".repeat(12),
+            ..Default::default()
+        });
         match server.generate(GenerateRequest { messages: messages.clone(), ..request("", 8) }).await {
             Ok(answer) => {
                 cached.push(answer.finish.usage.unwrap().cached_tokens);
-                messages.push(Message { role: "assistant".to_owned(), content: answer.text });
+                messages.push(Message {
+                    role: "assistant".to_owned(),
+                    content: answer.text,
+                    ..Default::default()
+                });
             }
             Err(refusal) => break refusal,
         }

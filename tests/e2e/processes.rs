@@ -129,7 +129,7 @@ async fn a_worker_checks_requests_and_keeps_deadlines_by_itself() {
     let folder = endless();
     let (_worker, address) = worker(folder.path(), "--kv-cache-tokens 1000000").await;
     let mut client = WorkerClient::connect(format!("http://{address}")).await.unwrap();
-    let sampling = Some(Sampling { top_p: 1.0, ..Default::default() });
+    let sampling = Some(Sampling { top_p: 1.0, repetition_penalty: 1.0, ..Default::default() });
     let good = GenerateRequest { token_ids: vec![5], max_tokens: 999_999, sampling, ..Default::default() };
     for bad in [
         GenerateRequest { token_ids: vec![259], ..good.clone() },

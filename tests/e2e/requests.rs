@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use plimsoll_proto::v1::{FinishReason, GenerateRequest, Message, Sampling, TokenizeRequest};
+use plimsoll_proto::v1::{FinishReason, GenerateRequest, Message, Sampling, TokenizeRequest, Tool};
 use plimsoll_tests::{Server, tiny, tiny_with};
 use tonic::Code;
 use tonic_types::StatusExt;
@@ -10,7 +10,7 @@ use tonic_types::StatusExt;
 use crate::{assert_failure, request};
 
 fn chat(role: &str, content: &str) -> GenerateRequest {
-    let messages = vec![Message { role: role.to_owned(), content: content.to_owned() }];
+    let messages = vec![Message { role: role.to_owned(), content: content.to_owned(), ..Default::default() }];
     GenerateRequest { prompt: None, messages, ..request("", 12) }
 }
 
@@ -44,6 +44,7 @@ async fn a_chat_its_rendered_prompt_and_its_token_ids_give_the_same_answer() {
 async fn a_bad_field_is_refused_by_name() {
     let server = Server::serve(tiny(), "--device sim:1GiB").await;
     let plain = || request("Hi", 1);
+    let tool = |name: &str| Tool { name: name.to_owned(), ..Default::default() };
     for (field, bad) in [
         ("prompt", GenerateRequest::default()),
         ("prompt", request("", 1)),
@@ -61,6 +62,29 @@ async fn a_bad_field_is_refused_by_name() {
         ("top_k", GenerateRequest { top_k: Some(-2), ..plain() }),
         ("top_p", GenerateRequest { top_p: Some(0.0), ..plain() }),
         ("top_p", GenerateRequest { top_p: Some(f32::NAN), ..plain() }),
+        ("min_p", GenerateRequest { min_p: Some(f32::NAN), ..plain() }),
+        ("min_tokens", GenerateRequest { min_tokens: Some(2), ..plain() }),
+        ("repetition_penalty", GenerateRequest { repetition_penalty: Some(0.0), ..plain() }),
+        ("presence_penalty", GenerateRequest { presence_penalty: Some(f32::INFINITY), ..plain() }),
+        ("frequency_penalty", GenerateRequest { frequency_penalty: Some(f32::NAN), ..plain() }),
+        ("logit_bias", GenerateRequest { logit_bias: [(-1, 1.0)].into(), ..plain() }),
+        ("logit_bias", GenerateRequest { logit_bias: [(259, 1.0)].into(), ..plain() }),
+        ("logit_bias[5]", GenerateRequest { logit_bias: [(5, f32::NAN)].into(), ..plain() }),
+        ("logprobs", GenerateRequest { logprobs: Some(21), ..plain() }),
+        (
+            "echo",
+            GenerateRequest { echo: true, logprobs: Some(20), n: Some(128), ..request(&"x".repeat(2000), 1) },
+        ),
+        ("constraint", crate::matching("(")),
+        ("tools", GenerateRequest { tools: vec![tool("f")], ..plain() }),
+        ("tools", GenerateRequest { tools: vec![tool("f"); 513], ..chat("user", "Hi") }),
+        ("tools[0].name", GenerateRequest { tools: vec![tool("f\"")], ..chat("user", "Hi") }),
+        ("tools[1].name", GenerateRequest { tools: vec![tool("f"); 2], ..chat("user", "Hi") }),
+        (
+            "chat_template_kwargs",
+            GenerateRequest { chat_template_kwargs: "[]".to_owned(), ..chat("user", "Hi") },
+        ),
+        ("messages", GenerateRequest { messages: vec![Message::default(); 10_001], ..request("", 1) }),
         ("stop[1]", GenerateRequest { stop: vec!["a".to_owned(), String::new()], ..plain() }),
         ("stop[0]", GenerateRequest { stop: vec!["a".repeat(1025)], ..plain() }),
         ("stop", GenerateRequest { stop: vec!["a".to_owned(); 65], ..plain() }),
@@ -137,7 +161,17 @@ async fn the_models_defaults_apply_and_the_reported_seed_repeats_an_answer() {
     let bare = || GenerateRequest { max_tokens: None, ..request("Hi", 0) };
     let (first, second) = (server.generate(bare()).await.unwrap(), server.generate(bare()).await.unwrap());
     let seed = first.start.sampling.unwrap().seed;
-    assert_eq!(first.start.sampling.unwrap(), Sampling { temperature: 1.5, top_k: 40, top_p: 0.95, seed });
+    assert_eq!(
+        first.start.sampling.unwrap(),
+        Sampling {
+            temperature: 1.5,
+            top_k: 40,
+            top_p: 0.95,
+            repetition_penalty: 1.0,
+            seed,
+            ..Default::default()
+        }
+    );
     assert_eq!(first.token_ids.len(), 30);
     assert_ne!(first.token_ids, second.token_ids);
     assert_eq!(
@@ -149,7 +183,7 @@ async fn the_models_defaults_apply_and_the_reported_seed_repeats_an_answer() {
 #[tokio::test]
 async fn a_greedy_default_gives_way_to_top_p() {
     let server = Server::serve(tiny(), "").await;
-    for (top_p, temperature) in [(None, 0.0), (Some(0.9), 1.0)] {
+    for (top_p, temperature) in [(None, 0.0), (Some(1.0), 0.0), (Some(0.9), 1.0)] {
         let generation = server.generate(GenerateRequest { top_p, ..request("Hi", 1) }).await.unwrap();
         assert_eq!(generation.start.sampling.unwrap().temperature, temperature);
     }

@@ -37,10 +37,17 @@ async fn greedy_tokens_in_f32_are_those_of_transformers() {
     let longest = cases.iter().map(|case| case.output_ids.len() as i32).max();
 
     join_all(cases.into_iter().map(async |case| {
-        let messages: Vec<_> =
-            case.messages.into_iter().map(|Turn { role, content }| Message { role, content }).collect();
-        let input =
-            TokenizeRequest { model: model.clone(), prompt: case.prompt.clone(), messages: messages.clone() };
+        let messages: Vec<_> = case
+            .messages
+            .into_iter()
+            .map(|Turn { role, content }| Message { role, content, ..Default::default() })
+            .collect();
+        let input = TokenizeRequest {
+            model: model.clone(),
+            prompt: case.prompt.clone(),
+            messages: messages.clone(),
+            ..Default::default()
+        };
         assert_eq!(server.client().tokenize(input).await.unwrap().into_inner().token_ids, case.prompt_ids);
         let request =
             GenerateRequest { prompt: case.prompt, messages, max_tokens: longest, ..Default::default() };

@@ -27,7 +27,10 @@ async fn one_request(server: &Server, seed: u64) -> bool {
     };
     let request = match rng.random_range(0..3) {
         0 => GenerateRequest { prompt: Some(text), ..plain },
-        1 => GenerateRequest { messages: vec![Message { role: "user".to_owned(), content: text }], ..plain },
+        1 => GenerateRequest {
+            messages: vec![Message { role: "user".to_owned(), content: text, ..Default::default() }],
+            ..plain
+        },
         _ => GenerateRequest { token_ids: text.bytes().map(i32::from).collect(), ..plain },
     };
     if rng.random_ratio(1, 5) {

@@ -13,7 +13,7 @@ use std::{
 
 pub use neighbour::Neighbour;
 pub use process::{Process, command, is_alive, resident_kib, signal};
-pub use server::{Generation, Server, finish_reading};
+pub use server::{Generation, Server, agent, finish_reading};
 use tempfile::TempDir;
 
 /// Only a test that is failing waits this long.

@@ -1,12 +1,13 @@
 //! A running scheduler on free ports, and its clients.
 
-use std::{path::Path, process::Command, time::Instant};
+use std::{io::BufReader, path::Path, process::Command, time::Instant};
 
 use plimsoll_proto::v1::{
     Finish, GenerateRequest, GenerateResponse, GetStatusRequest, GetStatusResponse, Start,
     generate_response::Event, inference_client::InferenceClient,
 };
 use tonic::{IntoRequest, Status, Streaming, transport::Channel};
+use ureq::{Agent, Body, http::Response};
 
 use crate::{Process, command, eventually};
 
@@ -14,7 +15,7 @@ pub struct Server {
     pub process: Process,
     pub grpc_addr: String,
     pub channel: Channel,
-    http_addr: String,
+    pub http_addr: String,
 }
 
 /// A stream that ended well.
@@ -110,10 +111,26 @@ impl Server {
 
     /// The code and body of a GET.
     pub fn http(&self, path: &str) -> (u16, String) {
-        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
-        let mut response = agent.get(format!("http://{}{path}", self.http_addr)).call().unwrap();
+        let mut response = agent().get(format!("http://{}{path}", self.http_addr)).call().unwrap();
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
+
+    /// Posts a body with no content type. The response's own body has not been read.
+    pub async fn post(&self, path: &str, body: impl ToString) -> Response<Body> {
+        let (url, body) = (format!("http://{}{path}", self.http_addr), body.to_string().into_bytes());
+        tokio::task::spawn_blocking(move || agent().post(url).send(body).unwrap()).await.unwrap()
+    }
+
+    /// The code and JSON of the answer to a [post](Self::post).
+    pub async fn ask(&self, path: &str, body: impl ToString) -> (u16, serde_json::Value) {
+        let (head, body) = self.post(path, body).await.into_parts();
+        (head.status.as_u16(), serde_json::from_reader(BufReader::new(body.into_reader())).unwrap())
+    }
+}
+
+/// An HTTP client for which no status is an error.
+pub fn agent() -> Agent {
+    Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent()
 }
 
 /// Reads the rest of a stream that has started.

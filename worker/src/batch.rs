@@ -15,8 +15,8 @@ pub struct Chunk<'a> {
     pub start: usize,
     /// At least enough for `start + tokens.len()` positions.
     pub pages: &'a [PageId],
-    /// Whether the step must give the logits that follow the last token.
-    pub wants_logits: bool,
+    /// The step must give the logits that follow this many of its last tokens.
+    pub logit_rows: usize,
 }
 
 /// A chunk's place in a batch.
@@ -61,7 +61,7 @@ pub struct Batch {
     pub page_table: Tensor,
     /// i64: the pages whose first slot this step writes.
     pub fresh_pages: Option<Tensor>,
-    /// i32: the last row of each chunk that wants logits.
+    /// i32: the rows whose logits are wanted.
     pub logit_rows: Tensor,
     /// f32: the sampler's settings, which ride along.
     pub settings: Tensor,
@@ -96,8 +96,8 @@ impl Batch {
         let page_table = packet.add(spans.iter().flat_map(table_row));
         let page_starts = places().filter(|(_, position)| position % page == 0);
         let fresh_pages = packet.add(page_starts.map(|(span, position)| page_at(span, position)));
-        let finishing = spans.iter().zip(chunks).filter(|(_, chunk)| chunk.wants_logits);
-        let logit_rows = packet.add(finishing.map(|(span, _)| span.rows.end - 1));
+        let wanted = |(span, chunk): (&Span, &Chunk)| span.rows.end - chunk.logit_rows..span.rows.end;
+        let logit_rows = packet.add(spans.iter().zip(chunks).flat_map(wanted));
         let settings = packet.add(settings.iter().map(|value| value.to_bits() as usize));
 
         let uploaded = Tensor::f_from_slice(&packet.0)?.f_to_device(device)?;

@@ -31,7 +31,7 @@ const LEAST_MARGIN: Bytes = Bytes::mib(64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StepLimits {
     pub tokens: Tokens,
-    /// At most `tokens`, so that every decoding sequence moves in every step.
+    /// At most `tokens`, so that every decoding sequence moves in every step. Also the most rows of logits.
     pub sequences: usize,
 }
 

@@ -13,7 +13,10 @@ pub const CPU_TASK_ROWS: usize = 24;
 
 const F32: Bytes = Bytes(4);
 /// For each logit, a card's sort makes a value and an index, and takes 32.2 bytes of scratch.
+/// Penalties and masks come before it, and take less even if every logit has one.
 const SORT_PER_LOGIT: Bytes = Bytes(4 + 8 + 33);
+/// The ids and the logits of a row's likeliest tokens.
+const SCORES_PER_ROW: Bytes = Bytes(256);
 /// Covers the tensors of a few numbers each, and every tensor's rounding to 512 bytes.
 const SMALL_TENSORS: Bytes = Bytes(32 << 10);
 
@@ -36,11 +39,14 @@ pub fn workspace(config: &ModelConfig, target: &Target, step: StepLimits) -> Byt
     let residual_and_angles = (F32 * hidden + Bytes(6) * heads.dim) * tokens;
     let forward = residual_and_angles + norm.max(attention).max(mlp).max(head);
 
-    let widened = if converted == Bytes(0) { Bytes(0) } else { F32 };
-    let picking = if target.on_card() { SORT_PER_LOGIT } else { F32 };
-    let sampling = (number + widened + picking) * vocab_size * rows;
+    // Picks are made in an f32 copy of the logits. The CPU also copies one row to score it, and one to select in.
+    let sampling = if target.on_card() {
+        ((number + F32 + SORT_PER_LOGIT) * vocab_size + SCORES_PER_ROW) * rows
+    } else {
+        (number + F32) * vocab_size * rows + (converted * rows).max(F32) * 2 * vocab_size
+    };
 
-    let indices = Bytes(24) * tokens + Bytes(64) * rows;
+    let indices = Bytes(24) * tokens + Bytes(72) * rows;
     indices + SMALL_TENSORS + forward.max(sampling) + target.surplus
 }
 

@@ -15,12 +15,20 @@ pub struct Demand {
     pub tokens: Tokens,
     /// The context that the worker must guarantee.
     pub context: Tokens,
+    /// The first tokens, whose pages it can share with another choice of its request.
+    pub shared: Tokens,
 }
 
 impl Demand {
     /// A new request needs room for one token of output. Its limit is set by the worker that takes it.
     pub fn of_prompt(tokens: Tokens) -> Self {
-        Self { tokens, context: tokens + Tokens(1) }
+        Self { tokens, context: tokens + Tokens(1), shared: tokens.saturating_sub(Tokens(1)) }
+    }
+
+    /// The same, on a worker that runs no other choice of its request.
+    #[must_use]
+    pub fn alone(self) -> Self {
+        Self { shared: Tokens(0), ..self }
     }
 }
 
@@ -37,12 +45,15 @@ impl Capacity {
         Bytes(self.page_bytes.0 / self.page_size.get() as u64)
     }
 
-    pub fn bytes_for(&self, tokens: Tokens) -> Bytes {
-        self.page_bytes * self.page_size.pages_for(tokens).0
+    /// What `choices` sequences with this demand hold together.
+    pub fn bytes_to_run(&self, demand: Demand, choices: usize) -> Bytes {
+        self.page_bytes * (self.pages(demand.alone()) + self.pages(demand) * (choices - 1)).0
     }
 
-    pub fn bytes_to_run(&self, tokens: Tokens) -> Bytes {
-        self.page_bytes * self.page_size.pages_to_run(tokens).0
+    fn pages(&self, demand: Demand) -> Pages {
+        self.page_size
+            .pages_to_run(demand.tokens)
+            .saturating_sub(Pages(demand.shared.0 / self.page_size.get()))
     }
 }
 
@@ -85,13 +96,14 @@ impl Ledger {
 
     /// Whether the request will fit once the worker's sequences have ended.
     pub fn could_run(&self, demand: Demand) -> bool {
-        demand.context <= self.capacity.max_context && self.pages(demand) <= self.report.usable_pages
+        demand.context <= self.capacity.max_context
+            && self.capacity.pages(demand.alone()) <= self.report.usable_pages
     }
 
     pub fn has_room_for(&self, demand: Demand) -> bool {
         !self.doubted
             && self.unseen.len() < self.report.spare_sequences
-            && self.pages(demand) <= self.spare_pages()
+            && self.capacity.pages(demand) <= self.spare_pages()
     }
 
     /// The sequences on the worker or on their way to it.
@@ -108,7 +120,7 @@ impl Ledger {
     }
 
     pub fn book(&mut self, lease: LeaseId, demand: Demand) {
-        self.unseen.insert(lease, self.pages(demand));
+        self.unseen.insert(lease, self.capacity.pages(demand));
     }
 
     /// If a report has seen the lease, its pages come back with a later report.
@@ -118,10 +130,6 @@ impl Ledger {
 
     pub fn doubt(&mut self) {
         self.doubted = true;
-    }
-
-    fn pages(&self, demand: Demand) -> Pages {
-        self.capacity.page_size.pages_to_run(demand.tokens)
     }
 
     fn spare_pages(&self) -> Pages {

@@ -5,16 +5,25 @@ mod ledger;
 #[cfg(test)]
 mod tests;
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, ops::RangeInclusive};
 
 use plimsoll_plan::units::{Bytes, Tokens};
 
 use self::ledger::Ledger;
 pub use self::ledger::{Capacity, Demand, LeaseId, Report};
 
-/// Later requests have higher ids.
+/// One choice of a request. Later requests have higher ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(u64);
+pub struct RequestId {
+    arrival: u64,
+    choice: usize,
+}
+
+impl RequestId {
+    fn siblings(self) -> RangeInclusive<Self> {
+        Self { choice: 0, ..self }..=Self { choice: usize::MAX, ..self }
+    }
+}
 
 /// One connection to a worker. A worker that comes back gets a new id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -98,7 +107,7 @@ impl Admission {
             self.workers.values().filter(|ledger| demand.context <= ledger.capacity.max_context);
         long_enough.max_by_key(|ledger| ledger.usable_bytes()).map_or(Refusal::NoWorker, |ledger| {
             Refusal::NoMemory {
-                needed: ledger.capacity.bytes_to_run(demand.tokens),
+                needed: ledger.capacity.bytes_to_run(demand, 1),
                 available: ledger.usable_bytes(),
             }
         })
@@ -110,8 +119,16 @@ impl Admission {
             return Err(Refusal::QueueFull { max_queue: self.max_queue });
         }
         self.next_request += 1;
-        self.waiting.insert(RequestId(self.next_request), demand);
-        Ok(RequestId(self.next_request))
+        let request = RequestId { arrival: self.next_request, choice: 0 };
+        self.waiting.insert(request, demand);
+        Ok(request)
+    }
+
+    /// Adds another choice of a request that was let in, at that request's place in the queue.
+    pub fn fork(&mut self, first: RequestId, choice: usize, demand: Demand) -> RequestId {
+        let request = RequestId { choice, ..first };
+        self.waiting.insert(request, demand);
+        request
     }
 
     /// What would become of a request that came now: the worker that would take it, or `None` if
@@ -144,7 +161,8 @@ impl Admission {
         Some(ledger)
     }
 
-    /// Places each request that can start now on the least loaded worker with room.
+    /// Places each request that can start now on a worker with room: one that has its prompt's pages,
+    /// or else the least loaded.
     ///
     /// A request that must wait closes every worker that could run it to later requests. Those
     /// workers therefore drain until it fits, and nothing starves.
@@ -155,22 +173,26 @@ impl Admission {
             if open.is_empty() {
                 break;
             }
-            let roomy =
-                open.iter_mut().filter(|(_, ledger)| ledger.could_run(demand) && ledger.has_room_for(demand));
-            let Some((worker, ledger)) =
-                roomy.min_by_key(|(_, ledger)| (ledger.load(), Reverse(ledger.spare_tokens())))
-            else {
+            let has_sibling =
+                |worker| self.running.range(request.siblings()).any(|(_, placed)| placed.worker == worker);
+            let on = |worker| if has_sibling(worker) { demand } else { demand.alone() };
+            let roomy = open
+                .iter_mut()
+                .filter(|(worker, ledger)| ledger.could_run(demand) && ledger.has_room_for(on(**worker)));
+            let Some((worker, ledger)) = roomy.min_by_key(|(worker, ledger)| {
+                (!has_sibling(**worker), ledger.load(), Reverse(ledger.spare_tokens()))
+            }) else {
                 open.retain(|(_, ledger)| !ledger.could_run(demand));
                 continue;
             };
             self.next_lease = self.next_lease.wrapping_add(1);
             let placement = Placement { worker: **worker, lease: LeaseId(self.next_lease) };
-            ledger.book(placement.lease, demand);
+            ledger.book(placement.lease, on(**worker));
+            self.running.insert(request, placement);
             placements.push((request, placement));
         }
-        for &(request, placement) in &placements {
-            self.waiting.remove(&request);
-            self.running.insert(request, placement);
+        for (request, _) in &placements {
+            self.waiting.remove(request);
         }
         placements
     }

@@ -331,8 +331,28 @@ fn a_request_that_a_neighbour_keeps_out_does_not_hold_up_smaller_ones() {
 fn a_stream_that_is_handed_back_keeps_the_context_that_it_was_promised() {
     let mut world = World::new(&[(10, 9), (4, 9)]);
     let request = world.arrive(5).unwrap();
-    world.admission.declined(request, Demand { tokens: Tokens(20), context: Tokens(160) });
+    world.admission.declined(request, Demand { tokens: Tokens(20), context: Tokens(160), ..demand(5) });
     assert_eq!(world.admission.decide(), []);
     world.admission.worker_reported(WorkerId(0), world.workers[0].report());
     assert_eq!(world.admission.decide()[0].1.worker, WorkerId(0));
+}
+
+#[test]
+fn choices_are_booked_for_their_own_pages_beside_the_first_and_in_full_elsewhere() {
+    let mut world = World::new(&[(10, 9), (8, 9)]);
+    // Six full pages, and one that each choice has to itself.
+    let first = world.arrive(100).unwrap();
+    (1..8).for_each(|choice| _ = world.admission.fork(first, choice, demand(100)));
+    world.decide();
+    assert_eq!((placed_on(&world), world.admission.waiting()), (vec![0, 0, 0, 0, 1, 1], 2));
+}
+
+#[test]
+fn choices_keep_their_requests_place_even_in_a_full_queue() {
+    let mut world = World::new(&[(10, 1)]);
+    let first = world.arrive(5).unwrap();
+    (0..MAX_QUEUE).for_each(|_| _ = world.arrive(5).unwrap());
+    let second = world.admission.fork(first, 1, demand(5));
+    world.admission.ended(first);
+    assert_eq!(world.admission.decide()[0].0, second);
 }

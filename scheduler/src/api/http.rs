@@ -1,15 +1,18 @@
-//! The HTTP port: probes, status and metrics.
+//! The HTTP port: OpenAI's API, probes, status and metrics.
 
 use std::{io, sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
-    http::{StatusCode, header},
+    Json,
+    http::{HeaderValue, StatusCode, header},
     routing::get,
+    serve::ListenerExt,
 };
 use metrics_exporter_prometheus::PrometheusHandle;
+use plimsoll_plan::units::Bytes;
 use tokio::net::TcpListener;
 
+use super::openai;
 use crate::{measures, scheduler::Scheduler};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -19,6 +22,8 @@ pub async fn serve(
     listener: TcpListener,
     scheduler: Arc<Scheduler>,
     metrics: PrometheusHandle,
+    max_request: Bytes,
+    cors_origins: Vec<HeaderValue>,
 ) -> io::Result<()> {
     let readiness = scheduler.fleet.readiness();
     let readyz = async move || match *readiness.borrow() {
@@ -32,11 +37,14 @@ pub async fn serve(
             ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], metrics.render())
         }
     };
-    let routes = Router::new()
+    let routes = openai::routes(Arc::clone(&scheduler), max_request, cors_origins)
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readyz))
+        .route("/readyz", get(readyz.clone()))
+        // Where clients made for vLLM and llama.cpp look.
+        .route("/health", get(readyz))
         .route("/metrics", get(scrape))
-        .route("/status", get(async move || Json(scheduler.status())));
+        .route("/status", get(async move || Json(scheduler.status())))
+        .fallback(openai::no_such_route);
 
     // Without this, histograms would grow for as long as nobody scrapes.
     tokio::spawn(async move {
@@ -45,5 +53,6 @@ pub async fn serve(
             metrics.run_upkeep();
         }
     });
-    axum::serve(listener, routes).await
+    // Otherwise a token could wait for the one before it to be acknowledged.
+    axum::serve(listener.tap_io(|socket| _ = socket.set_nodelay(true)), routes).await
 }

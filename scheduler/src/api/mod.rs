@@ -2,3 +2,12 @@
 
 pub mod grpc;
 pub mod http;
+
+mod json;
+mod native;
+mod openai;
+mod pieces;
+mod settings;
+mod triton;
+
+pub use openai::cors_origin;

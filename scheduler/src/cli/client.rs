@@ -105,7 +105,7 @@ impl RequestOptions {
 }
 
 pub fn message(role: &str, content: &str) -> Message {
-    Message { role: role.to_owned(), content: content.to_owned() }
+    Message { role: role.to_owned(), content: content.to_owned(), ..Default::default() }
 }
 
 /// Runs a generation, handing over each piece of text as it comes.
@@ -119,7 +119,7 @@ pub async fn generate(
         match response.event {
             Some(Event::Delta(delta)) => take(&delta.text)?,
             Some(Event::Finish(finish)) => return Ok(finish),
-            Some(Event::Start(_)) | None => {}
+            Some(Event::Start(_) | Event::Echo(_)) | None => {}
         }
     }
     bail!("the server ended the stream early")

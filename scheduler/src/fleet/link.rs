@@ -46,9 +46,17 @@ impl Link {
         match stream.next_event().await? {
             Event::Accepted(_) => Ok(Some(stream)),
             Event::Declined(_) => Ok(None),
-            Event::Token(_) => Err(Failure::Internal("the worker sent a token before accepting".to_owned())),
+            Event::Token(_) | Event::Scored(_) => {
+                Err(Failure::Internal("the worker sent a token before accepting".to_owned()))
+            }
         }
     }
+}
+
+pub enum Progress {
+    /// A token of the prompt.
+    Scored(proto::Token),
+    Generated(proto::Token),
 }
 
 /// A sequence on a worker. Dropping it cancels the sequence.
@@ -59,9 +67,10 @@ pub struct TokenStream {
 
 impl TokenStream {
     /// `None` if the worker hands the sequence back.
-    pub async fn next(&mut self) -> Result<Option<proto::Token>, Failure> {
+    pub async fn next(&mut self) -> Result<Option<Progress>, Failure> {
         match self.next_event().await? {
-            Event::Token(token) => Ok(Some(token)),
+            Event::Scored(token) => Ok(Some(Progress::Scored(token))),
+            Event::Token(token) => Ok(Some(Progress::Generated(token))),
             Event::Declined(_) => Ok(None),
             Event::Accepted(_) => Err(Failure::Internal("the worker answered twice".to_owned())),
         }

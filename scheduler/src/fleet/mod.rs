@@ -15,7 +15,7 @@ use plimsoll_proto::{Failure, v1::WorkerStatus, worker::v1 as proto};
 use tokio::sync::{Mutex, watch::Sender};
 
 pub use self::{
-    link::{Link, TokenStream, endpoint},
+    link::{Link, Progress, TokenStream, endpoint},
     supervisor::Supervisor,
     watch::follow_forever,
 };

@@ -1,14 +1,14 @@
 //! The served model's text side, built from a worker's description.
 
-use std::iter;
+use std::{iter, sync::OnceLock};
 
 use anyhow::{Context, anyhow};
 use plimsoll_plan::units::Tokens;
 use plimsoll_proto::{Failure, worker::v1 as proto};
+use plimsoll_text::{GrammarError, Grammars, Vocabulary};
 use tokenizers::Tokenizer;
 
-use super::{Input, SHORT_TEXT_BYTES, template::ChatTemplate};
-use crate::stream::Vocabulary;
+use super::{Chat, Constraint, Form, Input, Lane, Prompt, controls::Controls, template::ChatTemplate};
 
 /// Where a text is cut, the last few tokens may differ from those of the whole.
 const TOKENS_NEAR_A_CUT: usize = 64;
@@ -20,6 +20,10 @@ pub struct Model {
     pub(super) end_tokens: Vec<u32>,
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    tool_template: Option<ChatTemplate>,
+    controls: Controls,
+    /// Built for the first grammar, so that a server which sees none spends no memory on it.
+    grammars: OnceLock<Result<Grammars, GrammarError>>,
 }
 
 impl Model {
@@ -34,25 +38,40 @@ impl Model {
         uncached.resize_cache(0);
         tokenizer.with_model(uncached);
         let vocabulary = Vocabulary::new(&tokenizer, source.vocab_size).map_err(unusable)?;
-        let template = source
-            .chat_template
-            .as_deref()
-            .map(|template| ChatTemplate::new(template, &source.special_tokens));
-        let template = template.transpose().context("the model's chat template cannot be used")?;
+        let load = |template: &Option<String>| {
+            template
+                .as_deref()
+                .map(|template| ChatTemplate::new(template, &source.special_tokens))
+                .transpose()
+        };
+        let template = load(&source.chat_template).context("the model's chat template cannot be used")?;
+        let tool_template =
+            load(&source.tool_template).context("the model's tool_use template cannot be used")?;
+        let plain_chat = template.as_ref().map_or("", |template| &template.habits.plain_chat);
+        let controls = Controls::new(&tokenizer, plain_chat).map_err(unusable)?;
         let named_end = source.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
         let end_tokens = if source.end_token_ids.is_empty() {
             named_end.into_iter().collect()
         } else {
             source.end_token_ids.clone()
         };
-        Ok(Self { source, vocabulary, end_tokens, tokenizer, template })
+        Ok(Self {
+            source,
+            vocabulary,
+            end_tokens,
+            tokenizer,
+            template,
+            tool_template,
+            controls,
+            grammars: OnceLock::new(),
+        })
     }
 
     pub fn name(&self) -> &str {
         &self.source.name
     }
 
-    /// The ids that `transformers` gives for the same input.
+    /// The ids that `transformers` gives for the same input, except that a chat's text is never a control token.
     ///
     /// Tokenizing takes hundreds of bytes for each token. So a long text is first tokenized in
     /// growing parts, and given up as soon as `admissible` refuses the fewest tokens that it can have.
@@ -61,12 +80,12 @@ impl Model {
         input: &Input,
         admissible: impl Fn(Tokens) -> Result<(), Failure>,
     ) -> Result<Vec<u32>, Failure> {
-        let encode = |text: &str, add_special_tokens| {
-            let ids = |text: &str| match self.tokenizer.encode_fast(text, add_special_tokens) {
-                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-                Err(error) => Err(Failure::invalid(input.field(), format!("cannot be tokenized: {error}"))),
+        let encode = |text: &str, ids: &dyn Fn(&str) -> tokenizers::Result<Vec<u32>>| {
+            let ids = |text| {
+                ids(text)
+                    .map_err(|error| Failure::invalid(input.field(), format!("cannot be tokenized: {error}")))
             };
-            let ends = iter::successors(Some(SHORT_TEXT_BYTES), |end| Some(end * 2))
+            let ends = iter::successors(Some(Lane::SHORT_TEXT_BYTES), |end| Some(end * 2))
                 .take_while(|end| *end < text.len());
             for end in ends.filter_map(|end| (end..).find(|end| text.is_char_boundary(*end))) {
                 admissible(Tokens(ids(&text[..end])?.len().saturating_sub(TOKENS_NEAR_A_CUT)))?;
@@ -75,43 +94,74 @@ impl Model {
         };
         match input {
             Input::TokenIds(ids) => self.known_ids(input.field(), ids),
-            Input::Prompt(text) => encode(text, true),
-            Input::Messages(messages) => {
-                if let Some(index) = messages.iter().position(|message| message.role.is_empty()) {
-                    return Err(Failure::invalid(
-                        format!("messages[{index}].role"),
-                        "is empty; set it to a role such as \"user\"",
-                    ));
-                }
-                // The template writes the special tokens itself; adding more would double the BOS.
-                encode(&self.template.as_ref().ok_or(Failure::NoChatTemplate)?.render(messages)?, false)
+            Input::Prompt(text) => {
+                encode(text, &|text| Ok(self.tokenizer.encode_fast(text, true)?.get_ids().to_vec()))
+            }
+            // The template writes the special tokens itself; adding more would double the BOS.
+            Input::Chat(chat) => {
+                let text = chat.render(self.template_for(chat)?, &self.controls)?;
+                encode(&text, &|text| self.controls.encode(&self.tokenizer, text))
             }
         }
     }
 
-    /// Checks that the model can run what `input` was tokenized to.
-    pub fn check_prompt(&self, input: &Input, prompt: &[u32]) -> Result<(), Failure> {
-        if prompt.is_empty() {
+    fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
+        let for_tools = self.tool_template.as_ref().filter(|_| chat.offers_tools());
+        for_tools.or(self.template.as_ref()).ok_or(Failure::NoChatTemplate)
+    }
+
+    /// Checks that the model can run the `ids` that `input` was tokenized to.
+    pub fn prompt(&self, input: &Input, ids: Vec<u32>, echo: bool) -> Result<Prompt, Failure> {
+        if ids.is_empty() {
             return Err(Failure::invalid(input.field(), "has no tokens, so there is nothing to continue"));
         }
-        let Some(&id) = prompt.iter().find(|&&id| id >= self.source.vocab_size) else { return Ok(()) };
-        let token = self.tokenizer.id_to_token(id).unwrap_or_default();
-        Err(Failure::invalid(
-            input.field(),
-            format!("has the token {token:?}, which the tokenizer knows and the model does not"),
-        ))
+        if let Some(&id) = ids.iter().find(|&&id| id >= self.source.vocab_size) {
+            let token = self.tokenizer.id_to_token(id).unwrap_or_default();
+            let problem =
+                format!("has the token {token:?}, which the tokenizer knows and the model does not");
+            return Err(Failure::invalid(input.field(), problem));
+        }
+        let text = || match input {
+            Input::Prompt(text) => text.clone(),
+            _ => {
+                let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.vocabulary.piece(id)).copied().collect();
+                String::from_utf8_lossy(&bytes).into_owned()
+            }
+        };
+        Ok(Prompt { echo: echo.then(text), ids })
+    }
+
+    /// The form of the answers to inputs that have been tokenized.
+    pub fn form(&self, inputs: &[Input], constraint: Option<&Constraint>) -> Result<Form, Failure> {
+        match inputs {
+            [Input::Chat(chat)] if chat.offers_tools() => {
+                Form::new(constraint, Some((chat, &self.template_for(chat)?.habits)))
+            }
+            _ => Form::new(constraint, None),
+        }
+    }
+
+    /// Compiles a form's grammar, so that a bad one is refused before the request waits for a worker.
+    pub fn check_form(&self, form: &Form) -> Result<(), Failure> {
+        let Some(grammar) = &form.grammar else { return Ok(()) };
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.vocabulary));
+        let grammars = grammars.as_ref().map_err(|error| Failure::Internal(error.to_string()))?;
+        let compiled = grammars.compile(&grammar.lark);
+        compiled
+            .map(drop)
+            .map_err(|error| Failure::invalid(grammar.field, format!("cannot be enforced: {error}")))
+    }
+
+    /// The error says what is wrong with the id.
+    pub(super) fn known_id(&self, id: i32) -> Result<u32, String> {
+        let size = self.source.vocab_size;
+        let known = u32::try_from(id).ok().filter(|&id| id < size);
+        known.ok_or_else(|| format!("is {id}, but must be at least 0 and below {size}"))
     }
 
     pub(super) fn known_ids(&self, field: &str, ids: &[i32]) -> Result<Vec<u32>, Failure> {
-        let size = self.source.vocab_size;
-        let known = |(index, &id): (usize, &i32)| {
-            let unknown = || {
-                Failure::invalid(
-                    format!("{field}[{index}]"),
-                    format!("is {id}, but must be at least 0 and below {size}"),
-                )
-            };
-            u32::try_from(id).ok().filter(|&id| id < size).ok_or_else(unknown)
+        let known = |(index, &id)| {
+            self.known_id(id).map_err(|rule| Failure::invalid(format!("{field}[{index}]"), rule))
         };
         ids.iter().enumerate().map(known).collect()
     }
@@ -119,10 +169,10 @@ impl Model {
 
 #[cfg(test)]
 mod tests {
+    use plimsoll_proto::v1::Message;
     use serde_json::json;
 
     use super::*;
-    use crate::request::Message;
 
     /// A tokenizer that adds a BOS, was saved while truncating, and has a token that the model lacks.
     fn model() -> Model {
@@ -150,7 +200,9 @@ mod tests {
 
     #[test]
     fn a_prompt_and_a_chat_each_get_one_bos_and_are_never_cut() {
-        let chat = Input::Messages(vec![Message { role: "user".to_owned(), content: "abab".to_owned() }]);
+        let messages =
+            vec![Message { role: "user".to_owned(), content: "abab".to_owned(), ..Default::default() }];
+        let chat = Input::Chat(Chat { messages, ..Default::default() });
         for input in [Input::Prompt("abab".to_owned()), chat] {
             assert_eq!(model().tokenize(&input, |_| Ok(())).unwrap(), [0, 1, 2, 1, 2]);
         }
@@ -189,6 +241,14 @@ mod tests {
             .unwrap();
             let tokenize = |text: &String| model.tokenize(&Input::Prompt(text.clone()), |_| Ok(())).unwrap();
             assert_eq!(texts.iter().map(tokenize).collect::<Vec<_>>(), ids, "{config}");
+            for text in &texts {
+                let own = model.tokenizer.encode(text.as_str(), false).unwrap();
+                assert_eq!(
+                    model.controls.encode(&model.tokenizer, text).unwrap(),
+                    own.get_ids(),
+                    "as a chat's text"
+                );
+            }
             assert_eq!(model.end_tokens, [2], "the tokenizer's own, when no config names one");
         }
     }
@@ -197,6 +257,6 @@ mod tests {
     fn a_token_that_the_model_lacks_is_refused_by_name() {
         let input = Input::Prompt("abc".to_owned());
         let prompt = model().tokenize(&input, |_| Ok(())).unwrap();
-        assert!(model().check_prompt(&input, &prompt).unwrap_err().to_string().contains("token \"c\""));
+        assert!(model().prompt(&input, prompt, false).err().unwrap().to_string().contains("token \"c\""));
     }
 }

@@ -5,6 +5,8 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
+use super::controls::GUARD;
+
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Vec<String>> = options.get("separators")?;
@@ -72,6 +74,7 @@ impl Style<'_> {
         let escape = |unit: u16| {
             if unit < 0x7f { char::from(unit as u8).to_string() } else { format!("\\u{unit:04x}") }
         };
-        Ok(text.encode_utf16().map(escape).collect())
+        let parts = text.split(GUARD).map(|part| part.encode_utf16().map(escape).collect());
+        Ok(parts.collect::<Vec<String>>().join(GUARD))
     }
 }

@@ -2,16 +2,32 @@
 
 use std::{collections::HashMap, fmt::Write};
 
-use minijinja::{Environment, Error, ErrorKind, Value, context, syntax::SyntaxConfig, value::Serde};
+use minijinja::{Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 use plimsoll_proto::Failure;
+use serde_json::{Map, Value as Json, json};
 
-use super::{Message, python_json, python_methods};
+use super::{CallFormat, controls::unguarded, python_json, python_methods};
 
 const NAME: &str = "chat template";
-/// Template instructions for one request: about a second's work, and enough for 100,000 messages.
+/// Template instructions for one request: about a second's work, and 5,000 for each message at the limit.
 const FUEL: u64 = 50_000_000;
 
-pub struct ChatTemplate(Environment<'static>);
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    pub habits: Habits,
+}
+
+/// What a template does, found by giving it sample chats.
+#[derive(Debug, Default)]
+pub struct Habits {
+    /// What it writes for a chat with no tools.
+    pub plain_chat: String,
+    pub knows_developer: bool,
+    pub shows_tools: bool,
+    pub drops_calls: bool,
+    /// `None` if it writes calls in a way that Plimsoll does not read, or not at all.
+    pub call_format: Option<CallFormat>,
+}
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &HashMap<String, String>) -> Result<Self, Error> {
@@ -30,27 +46,66 @@ impl ChatTemplate {
         // Jinja reads every kind of line ending as "\n".
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        let template = Self(environment);
-
-        // Some faults show only when a template runs, and they are not the first client's.
-        let turns = ["user", "assistant", "user"]
-            .map(|role| Message { role: role.to_owned(), content: "Hello".to_owned() });
-        match template.try_render(&turns) {
-            Err(error) if !std::error::Error::source(&error).is_some_and(|cause| cause.is::<Raised>()) => {
-                Err(error)
-            }
-            _ => Ok(template),
-        }
+        let mut template = Self { environment, habits: Habits::default() };
+        template.habits = template.observe(&source)?;
+        Ok(template)
     }
 
-    fn try_render(&self, messages: &[Message]) -> Result<String, Error> {
-        let variables = context! { messages => Serde(messages), add_generation_prompt => true, tools => (), documents => () };
-        self.0.get_template(NAME)?.render(variables)
+    fn observe(&self, source: &str) -> Result<Habits, Error> {
+        let turn = |role| json!({"role": role, "content": "Hello"});
+        let parameters = json!({"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]});
+        let tools = json!([{"type": "function", "function": {"name": "sample_tool", "description": "Y", "parameters": parameters}}]);
+        let call = json!({"id": "123456789", "type": "function", "function": {"name": "sample_call", "arguments": {"x": "1"}}});
+        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        let result = json!({"role": "tool", "content": "2", "tool_call_id": "123456789"});
+        let render = |messages, tools: &Json| self.try_render(messages, tools.clone(), Map::new());
+
+        let plain = render(["user", "assistant", "user"].map(turn).into(), &Json::Null);
+        let with_tools = render(vec![turn("user")], &tools);
+        let with_call = render(vec![turn("user"), calling, result], &tools).ok();
+        let shows_tools = with_tools.as_ref().is_ok_and(|text| text.contains("sample_tool"));
+        // Some faults show only when a template runs, and they are not the first client's. A template
+        // that is only for tools may fail without any.
+        let is_raised =
+            |error: &Error| std::error::Error::source(error).is_some_and(|cause| cause.is::<Raised>());
+        let plain_chat = match plain {
+            Err(error) if !is_raised(&error) && !shows_tools => return Err(error),
+            plain => plain.unwrap_or_default(),
+        };
+        let example = with_call.as_ref().or(with_tools.as_ref().ok()).filter(|_| shows_tools);
+        Ok(Habits {
+            plain_chat,
+            knows_developer: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role)),
+            shows_tools,
+            drops_calls: with_call.as_ref().is_some_and(|text| !text.contains("sample_call")),
+            call_format: example.and_then(|text| CallFormat::shown_in(text, "sample_call")),
+        })
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String, Failure> {
-        self.try_render(messages).map_err(|error| {
-            let problem = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    fn try_render(
+        &self,
+        messages: Vec<Json>,
+        tools: Json,
+        mut variables: Map<String, Json>,
+    ) -> Result<String, Error> {
+        variables.entry("add_generation_prompt").or_insert(true.into());
+        variables.entry("documents").or_insert(Json::Null);
+        variables.extend([("messages".to_owned(), messages.into()), ("tools".to_owned(), tools)]);
+        self.environment.get_template(NAME)?.render(Value::from(Serde(variables)))
+    }
+
+    /// `tools` is null if there are none.
+    pub fn render(
+        &self,
+        messages: Vec<Json>,
+        tools: Json,
+        variables: Map<String, Json>,
+    ) -> Result<String, Failure> {
+        self.try_render(messages, tools, variables).map_err(|error| {
+            let problem = match error.kind() {
+                ErrorKind::OutOfFuel => format!("they take over {FUEL} of its instructions; send fewer"),
+                kind => error.detail().map_or_else(|| kind.to_string(), unguarded),
+            };
             Failure::invalid("messages", format!("the model's chat template refused them: {problem}"))
         })
     }
@@ -92,14 +147,14 @@ mod tests {
 
     #[derive(serde::Deserialize)]
     struct Reference {
-        messages: Vec<Message>,
+        messages: Vec<Json>,
         cases: Vec<HashMap<String, String>>,
         #[serde(flatten)]
         special_tokens: HashMap<String, String>,
     }
 
     fn render(source: &str) -> Result<String, Failure> {
-        ChatTemplate::new(source, &HashMap::new()).unwrap().render(&[])
+        ChatTemplate::new(source, &HashMap::new()).unwrap().render(Vec::new(), Json::Null, Map::new())
     }
 
     #[test]
@@ -108,7 +163,10 @@ mod tests {
             serde_json::from_str(include_str!("../../../tests/references/templates.json")).unwrap();
         for case in reference.cases {
             let template = ChatTemplate::new(&case["template"], &reference.special_tokens).unwrap();
-            assert_eq!(template.render(&reference.messages).unwrap(), case["text"]);
+            assert_eq!(
+                template.render(reference.messages.clone(), Json::Null, Map::new()).unwrap(),
+                case["text"]
+            );
         }
     }
 
@@ -119,6 +177,15 @@ mod tests {
             failure.to_string(),
             "messages: the model's chat template refused them: Roles must alternate"
         );
+    }
+
+    #[test]
+    fn a_chat_that_takes_too_much_work_is_refused_with_the_limit() {
+        let pairs =
+            "{% for a in messages %}{% for b in messages %}{{ '' if a == b }}{% endfor %}{% endfor %}";
+        let template = ChatTemplate::new(pairs, &HashMap::new()).unwrap();
+        let failure = template.render(vec![Json::Null; 10_000], Json::Null, Map::new()).unwrap_err();
+        assert!(failure.to_string().ends_with("over 50000000 of its instructions; send fewer"), "{failure}");
     }
 
     #[test]

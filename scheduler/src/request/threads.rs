@@ -1,42 +1,73 @@
-//! Keeps templates and tokenizers off the threads that move other streams' tokens.
+//! Keeps parsers, templates, tokenizers and grammars off the threads that move other streams' tokens.
 
 use std::sync::Arc;
 
 use plimsoll_proto::Failure;
 use tokio::sync::Semaphore;
 
-use super::Input;
-
 /// A burst that workers have room for must not be refused on its way to them.
 const BURST: usize = 1024;
 
-pub struct TokenizerThreads {
-    max_queue: usize,
-    /// Bounds the inputs that wait for a thread.
-    places: Semaphore,
-    short: Arc<Semaphore>,
-    /// Long texts take turns on a thread of their own, so they hold up no short one.
-    long: Arc<Semaphore>,
+/// Each kind of slow work takes turns on a thread of its own, so it holds up no other kind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    ShortText,
+    LongText,
+    Grammar,
 }
 
-impl TokenizerThreads {
+impl Lane {
+    /// A text up to this size is tokenized in a few hundredths of a second.
+    pub const SHORT_TEXT_BYTES: usize = 64 << 10;
+
+    pub fn for_text(bytes: usize) -> Self {
+        if bytes > Self::SHORT_TEXT_BYTES { Self::LongText } else { Self::ShortText }
+    }
+}
+
+pub struct Threads {
+    max_queue: usize,
+    /// Bounds the work that waits for a thread.
+    places: Semaphore,
+    lanes: [Arc<Semaphore>; 3],
+}
+
+impl Threads {
     pub fn new(max_queue: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let [short, long] = [cores, 1].map(|threads| Arc::new(Semaphore::new(threads)));
-        Self { max_queue, places: Semaphore::new(max_queue + BURST), short, long }
+        let lanes = [cores, 1, 1].map(|threads| Arc::new(Semaphore::new(threads)));
+        Self { max_queue, places: Semaphore::new(max_queue + BURST), lanes }
     }
 
-    pub async fn run(
+    pub async fn run<T: Send + 'static>(
         &self,
-        input: Input,
-        work: impl FnOnce(&Input) -> Result<Vec<u32>, Failure> + Send + 'static,
-    ) -> Result<Vec<u32>, Failure> {
+        lane: Lane,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
         let _place =
             self.places.try_acquire().map_err(|_| Failure::QueueFull { max_queue: self.max_queue })?;
         // The thread holds its permit, because it runs on even if the client leaves.
-        let thread =
-            Arc::clone(if input.is_long_text() { &self.long } else { &self.short }).acquire_owned().await;
-        let result = tokio::task::spawn_blocking(move || (work(&input), thread).0).await;
-        result.map_err(|_| Failure::Internal("the tokenizer failed".to_owned()))?
+        let thread = Arc::clone(&self.lanes[lane as usize]).acquire_owned().await;
+        let result = tokio::task::spawn_blocking(move || (work(), thread).0).await;
+        result.map_err(|_| Failure::Internal("preparing the request failed".to_owned()))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_text_and_a_grammar_that_never_end_hold_up_no_short_text() {
+        let threads = Threads::new(1);
+        let [(text_gate, text), (grammar_gate, grammar)] = [Lane::LongText, Lane::Grammar].map(|lane| {
+            let (gate, opened) = mpsc::channel();
+            (gate, threads.run(lane, move || Ok(opened.recv().is_ok())))
+        });
+        let short =
+            threads.run(Lane::ShortText, move || Ok(text_gate.send(()).and(grammar_gate.send(())).is_ok()));
+        assert_eq!(tokio::join!(text, grammar, short), (Ok(true), Ok(true), Ok(true)));
     }
 }

@@ -1,44 +1,6 @@
 //! Turns tokens into text as they come, in whole characters.
 
-use std::collections::HashMap;
-
-use tokenizers::Tokenizer;
-
-/// The bytes that each token adds to a text that has already begun.
-pub struct Vocabulary {
-    bytes: Vec<Box<[u8]>>,
-}
-
-impl Vocabulary {
-    pub fn new(tokenizer: &Tokenizer, size: u32) -> tokenizers::Result<Self> {
-        let alphabet = byte_level_alphabet();
-        let bytes_of = |id| {
-            // Decoders treat the start of a text specially, as by dropping its space. So a token's
-            // usual text is what a second copy adds to the first.
-            let (once, twice) = (tokenizer.decode(&[id], true)?, tokenizer.decode(&[id, id], true)?);
-            let text = twice.strip_prefix(&once).unwrap_or(&once);
-            let partial =
-                once.contains(char::REPLACEMENT_CHARACTER).then(|| tokenizer.id_to_token(id)).flatten();
-            Ok(partial.and_then(|token| raw_bytes(&token, &alphabet)).unwrap_or_else(|| text.into()).into())
-        };
-        Ok(Self { bytes: (0..size).map(bytes_of).collect::<tokenizers::Result<_>>()? })
-    }
-}
-
-/// The bytes of a token that is not whole characters: SentencePiece's `<0xE4>`, or GPT-2's alphabet.
-fn raw_bytes(token: &str, alphabet: &HashMap<char, u8>) -> Option<Vec<u8>> {
-    match token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
-        Some(hex) => Some(vec![u8::from_str_radix(hex, 16).ok()?]),
-        None => token.chars().map(|letter| alphabet.get(&letter).copied()).collect(),
-    }
-}
-
-/// Printable Latin-1 bytes stand for themselves, and the others take the letters from U+0100 on.
-fn byte_level_alphabet() -> HashMap<char, u8> {
-    let (printable, others): (Vec<u8>, Vec<u8>) =
-        (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
-    printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
-}
+use plimsoll_text::Vocabulary;
 
 /// One stream's unfinished character.
 #[derive(Default)]
@@ -49,7 +11,7 @@ pub struct Detokenizer {
 impl Detokenizer {
     /// The text that `token` completes. Bytes that can never be a character become U+FFFD.
     pub fn push(&mut self, vocabulary: &Vocabulary, token: u32) -> String {
-        self.partial.extend(vocabulary.bytes.get(token as usize).into_iter().flatten());
+        self.partial.extend(vocabulary.text(token));
         let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let ready = self.partial.len() - if may_go_on { tail.len() } else { 0 };
@@ -64,8 +26,11 @@ impl Detokenizer {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use proptest::{collection::vec, prelude::*};
     use serde_json::json;
+    use tokenizers::Tokenizer;
 
     use super::*;
 

@@ -1,42 +1,60 @@
 //! From a worker's token ids to the one event stream that every API adapts.
 
+mod calls;
 mod detokenizer;
 mod outbox;
 mod relay;
+mod sequence;
 mod stop;
 mod transcript;
 
 use std::time::Duration;
 
 use plimsoll_plan::units::Tokens;
-use plimsoll_proto::v1::Sampling;
+use plimsoll_proto::{
+    v1::{Sampling, ToolCallPiece},
+    worker::v1::Scores,
+};
 
-pub use self::{detokenizer::Vocabulary, relay::Relay};
+pub use self::relay::{Relay, Task};
 
+/// Each prompt has a `Start`, any `Echo`s, and then for each choice its `Delta`s and one `Finish`.
+/// Choices are numbered through all the prompts of a request.
 #[derive(Debug)]
 pub enum Event {
     Start(Start),
+    /// A piece of a prompt, under the number of its first choice.
+    Echo(Delta),
     Delta(Delta),
     Finish(Finish),
 }
 
 #[derive(Debug)]
 pub struct Start {
-    pub model: String,
     pub prompt: Tokens,
     pub max_tokens: Tokens,
     pub sampling: Sampling,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Delta {
+    pub choice: usize,
     pub text: String,
-    pub token_ids: Vec<u32>,
+    pub tokens: Vec<Token>,
+    pub calls: Vec<ToolCallPiece>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Token {
+    pub id: u32,
+    /// If they were asked for. A prompt's first token has none.
+    pub scores: Option<Scores>,
 }
 
 /// Times count from the request's arrival, except `queued`.
 #[derive(Debug)]
 pub struct Finish {
+    pub choice: usize,
     pub reason: FinishReason,
     pub prompt: Tokens,
     pub completion: Tokens,
@@ -47,9 +65,40 @@ pub struct Finish {
     pub total: Duration,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum FinishReason {
     StopToken,
     StopString(String),
+    /// The grammar allows nothing more.
+    Complete,
     Length,
+}
+
+impl Token {
+    pub fn logprob(&self) -> Option<f32> {
+        self.scores.as_ref().map(|scores| scores.logprob)
+    }
+
+    /// The likeliest tokens at its position, from the likeliest on.
+    pub fn top(&self) -> impl Iterator<Item = (u32, f32)> {
+        self.scores
+            .iter()
+            .flat_map(|scores| scores.top_ids.iter().copied().zip(scores.top_logprobs.iter().copied()))
+    }
+}
+
+impl Delta {
+    /// Adds the delta that follows it.
+    pub fn join(&mut self, next: Self) {
+        self.text += &next.text;
+        self.tokens.extend(next.tokens);
+        next.calls.into_iter().for_each(|piece| self.add_call(piece));
+    }
+
+    fn add_call(&mut self, piece: ToolCallPiece) {
+        match self.calls.last_mut() {
+            Some(last) if last.index == piece.index => last.arguments += &piece.arguments,
+            _ => self.calls.push(piece),
+        }
+    }
 }

@@ -1,74 +1,90 @@
 //! The way from a relay to its client. It never makes the relay wait, so a client that does not
 //! read holds no worker's memory and slows nobody.
 
-use std::mem;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use futures::{Stream, stream};
 use plimsoll_proto::Failure;
 use tokio::sync::mpsc;
 
-use super::{Delta, Event, Finish, Start};
+use super::{Delta, Event};
 
-const CAPACITY: usize = 64;
-/// Room that is kept for the last delta and the ending.
-const RESERVED: usize = 2;
+/// Once this many events are unread, new output joins its choice's last delta. `max_tokens` bounds the rest.
+const BACKLOG: usize = 64;
+/// Keeps an event, with all its log-probabilities, far below what gRPC clients accept.
+pub const MAX_EVENT_TOKENS: usize = 256;
+
+#[derive(Default)]
+struct Unread {
+    events: VecDeque<Event>,
+    ending: Option<Result<(), Failure>>,
+}
 
 pub struct Outbox {
-    sender: mpsc::Sender<Result<Event, Failure>>,
-    /// Output that found the channel full, joined into one delta. `max_tokens` bounds it.
-    backlog: Delta,
+    unread: Arc<Mutex<Unread>>,
+    /// Wakes the reader. It also tells each side when the other has gone.
+    bell: mpsc::Sender<()>,
 }
 
 impl Outbox {
-    /// The stream ends with exactly one `Finish` or one error, even if the outbox is just dropped.
+    /// The stream closes cleanly only if the outbox is ended so. Otherwise it ends with one error.
     pub fn new() -> (Self, impl Stream<Item = Result<Event, Failure>> + Send + 'static) {
-        let (sender, receiver) = mpsc::channel(CAPACITY);
-        let events = stream::unfold(Some(receiver), async |receiver| {
-            let mut receiver: mpsc::Receiver<_> = receiver?;
-            let event = receiver
-                .recv()
-                .await
-                .unwrap_or_else(|| Err(Failure::Internal("the stream broke off".to_owned())));
-            let goes_on = matches!(event, Ok(Event::Start(_) | Event::Delta(_)));
-            Some((event, goes_on.then_some(receiver)))
+        let (unread, (bell, rung)) = (Arc::default(), mpsc::channel(1));
+        let events = stream::unfold(Some((Arc::clone(&unread), rung)), async |reader| {
+            let (unread, mut rung): (Arc<_>, mpsc::Receiver<()>) = reader?;
+            let mut is_open = true;
+            loop {
+                let next = lock(&unread).events.pop_front();
+                match next {
+                    Some(event) => return Some((Ok(event), Some((unread, rung)))),
+                    None if is_open => is_open = rung.recv().await.is_some(),
+                    None => break,
+                }
+            }
+            let ending = lock(&unread).ending.take();
+            let ending = ending.unwrap_or_else(|| Err(Failure::Internal("the stream broke off".to_owned())));
+            ending.err().map(|failure| (Err(failure), None))
         });
-        (Self { sender, backlog: Delta::default() }, events)
+        (Self { unread, bell }, events)
     }
 
     /// Resolves when the client has left.
-    pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
-        let sender = self.sender.clone();
-        async move { sender.closed().await }
+    pub async fn abandoned(&self) {
+        self.bell.closed().await;
     }
 
-    pub fn start(&mut self, start: Start) {
-        self.send(Ok(Event::Start(start)));
-    }
-
-    pub fn token(&mut self, token: u32, text: &str) {
-        self.backlog.token_ids.push(token);
-        self.backlog.text.push_str(text);
-        if self.sender.capacity() > RESERVED {
-            self.flush();
+    pub fn send(&self, event: Event) {
+        let events = &mut lock(&self.unread).events;
+        match event {
+            Event::Delta(delta) if events.len() >= BACKLOG => match open_delta(events, delta.choice) {
+                Some(last) => last.join(delta),
+                None => events.push_back(Event::Delta(delta)),
+            },
+            event => events.push_back(event),
         }
+        // This fails if the bell has rung already, or the client has left.
+        let _ = self.bell.try_send(());
     }
 
-    pub fn end(mut self, ending: Result<Finish, Failure>) {
-        self.flush();
-        self.send(ending.map(Event::Finish));
+    pub fn end(self, ending: Result<(), Failure>) {
+        lock(&self.unread).ending = Some(ending);
     }
+}
 
-    fn flush(&mut self) {
-        if !self.backlog.token_ids.is_empty() {
-            let delta = mem::take(&mut self.backlog);
-            self.send(Ok(Event::Delta(delta)));
-        }
-    }
+/// A choice's last delta, if it has room.
+fn open_delta(events: &mut VecDeque<Event>, choice: usize) -> Option<&mut Delta> {
+    let last = events.iter_mut().rev().find_map(|event| match event {
+        Event::Delta(delta) if delta.choice == choice => Some(delta),
+        _ => None,
+    });
+    last.filter(|delta| delta.tokens.len() < MAX_EVENT_TOKENS)
+}
 
-    fn send(&self, event: Result<Event, Failure>) {
-        // There is always room, so this fails only if the client has left.
-        let _ = self.sender.try_send(event);
-    }
+fn lock(unread: &Mutex<Unread>) -> MutexGuard<'_, Unread> {
+    unread.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
@@ -76,27 +92,41 @@ mod tests {
     use futures::StreamExt;
 
     use super::*;
+    use crate::stream::Token;
+
+    fn delta(choice: usize, id: u32) -> Event {
+        Event::Delta(Delta {
+            choice,
+            text: "x".to_owned(),
+            tokens: vec![Token { id, scores: None }],
+            calls: Vec::new(),
+        })
+    }
 
     #[tokio::test]
     async fn a_client_that_reads_late_gets_everything_in_few_events() {
-        let (mut outbox, events) = Outbox::new();
-        (0..4000).for_each(|token| outbox.token(token, "x"));
+        let (outbox, events) = Outbox::new();
+        (0..4000).for_each(|id| (0..2).for_each(|choice| outbox.send(delta(choice, id))));
         outbox.end(Err(Failure::DeadlineExceeded));
 
         let mut events: Vec<_> = events.collect().await;
-        assert!(events.len() <= CAPACITY);
+        assert!(events.len() < 100);
         assert!(matches!(events.pop(), Some(Err(Failure::DeadlineExceeded))));
-        let deltas = events
-            .iter()
-            .map(|event| if let Ok(Event::Delta(delta)) = event { delta } else { panic!("{event:?}") });
-        assert!(deltas.clone().flat_map(|delta| delta.token_ids.clone()).eq(0..4000));
-        assert_eq!(deltas.map(|delta| delta.text.len()).sum::<usize>(), 4000);
+        let mut joined = [Delta::default(), Delta::default()];
+        for event in events {
+            let Ok(Event::Delta(delta)) = event else { panic!("{event:?}") };
+            assert!(delta.tokens.len() <= MAX_EVENT_TOKENS);
+            joined[delta.choice].join(delta);
+        }
+        for Delta { text, tokens, .. } in joined {
+            assert!(text.len() == 4000 && tokens.iter().map(|token| token.id).eq(0..4000));
+        }
     }
 
     #[tokio::test]
     async fn a_stream_that_breaks_off_never_closes_cleanly() {
-        let (mut outbox, events) = Outbox::new();
-        outbox.token(1, "x");
+        let (outbox, events) = Outbox::new();
+        outbox.send(delta(0, 1));
         drop(outbox);
         assert!(matches!(
             events.collect::<Vec<_>>().await[..],

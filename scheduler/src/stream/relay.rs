@@ -1,54 +1,56 @@
-//! One request's life: wait for a place, run on a worker, and again if the worker hands it back.
+//! One prompt's life: its first choice computes it, and then all its choices run side by side.
 
-use std::{future, sync::Arc, time::Duration};
+use std::{future, mem, sync::Arc, time::Duration};
 
-use futures::Stream;
+use futures::{Stream, TryStreamExt, stream::FuturesUnordered};
 use plimsoll_plan::units::Tokens;
-use plimsoll_proto::{Failure, worker::v1 as proto};
+use plimsoll_proto::{Failure, v1::Sampling, worker::v1 as proto};
 use tokio::time::{self, Instant};
 
-use super::{Event, Finish, FinishReason, Start, outbox::Outbox, transcript::Transcript};
+use super::{
+    Delta, Event, Finish, FinishReason, Start, Token,
+    outbox::{MAX_EVENT_TOKENS, Outbox},
+    sequence::Sequence,
+    transcript::Transcript,
+};
 use crate::{
-    admission::{Demand, Placement},
-    fleet::{Fleet, TokenStream},
+    fleet::{Fleet, Progress},
     gate::Ticket,
     measures::{self, Tally},
-    request::{CheckedSettings, Model},
+    request::{CheckedSettings, Form, Model, Prompt},
 };
 
-/// How many workers may be lost just as they are called, before the request fails.
-const MAX_FALSE_STARTS: usize = 3;
-/// The pause after a worker hands a request back without having moved it on.
-const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// What all the prompts of a request share.
+pub struct Task {
+    pub model: Arc<Model>,
+    pub settings: CheckedSettings,
+    pub form: Form,
+}
 
 pub struct Relay {
     pub fleet: Arc<Fleet>,
-    pub model: Arc<Model>,
-    pub prompt: Vec<u32>,
-    pub settings: CheckedSettings,
+    pub task: Arc<Task>,
+    pub prompt: Prompt,
+    /// The number of its first choice among all the request's.
+    pub first_choice: usize,
+    pub sampling: Sampling,
     pub arrived: Instant,
     pub deadline: Option<Instant>,
     pub stall_timeout: Duration,
 }
 
 impl Relay {
-    /// Runs until the generation ends, the deadline passes or the stream is dropped. Whichever it
-    /// is, the ticket and the call to the worker end with it, which frees the request's memory.
-    pub fn spawn(
-        self,
-        ticket: Ticket,
-        tally: Tally,
-    ) -> impl Stream<Item = Result<Event, Failure>> + Send + 'static {
-        let (mut outbox, events) = Outbox::new();
+    /// Runs until every choice ends, one fails, the deadline passes or the stream is dropped.
+    pub fn spawn(self, ticket: Ticket) -> impl Stream<Item = Result<Event, Failure>> + Send + 'static {
+        let ((outbox, events), tally) = (Outbox::new(), Tally::open());
         tokio::spawn(async move {
-            let abandoned = outbox.abandoned();
             let ending = tokio::select! {
-                ending = self.run(ticket, &mut outbox) => ending,
+                ending = self.run(ticket, &outbox) => ending,
                 () = self.expired() => Err(Failure::DeadlineExceeded),
-                () = abandoned => return,
+                () = outbox.abandoned() => return,
             };
             tally.close(ending.as_ref());
-            outbox.end(ending);
+            outbox.end(ending.map(drop));
         });
         events
     }
@@ -60,106 +62,117 @@ impl Relay {
         }
     }
 
-    async fn run(&self, mut ticket: Ticket, outbox: &mut Outbox) -> Result<Finish, Failure> {
-        let (prompt, entered) = (Tokens(self.prompt.len()), Instant::now());
-        let (mut stream, max_tokens) = self.find_worker(&mut ticket, &[], None).await?;
-        let queued = entered.elapsed();
-        measures::request_started(prompt, queued);
-        outbox.start(Start {
-            model: self.model.name().to_owned(),
-            prompt,
-            max_tokens,
-            sampling: self.settings.sampling(),
-        });
+    /// Returns why the first choice ended.
+    async fn run(&self, ticket: Ticket, outbox: &Outbox) -> Result<FinishReason, Failure> {
+        let (settings, prompt) = (&self.task.settings, Tokens(self.prompt.ids.len()));
+        let unscored = if settings.echo() && settings.logprobs().is_some() { prompt.0 - 1 } else { 0 };
+        let mut first = Sequence::first(self, ticket, unscored);
+        let max_tokens = first.start().await?;
+        measures::request_started(prompt, first.queued);
+        outbox.send(Event::Start(Start { prompt, max_tokens, sampling: self.sampling }));
 
-        let mut transcript = Transcript::new(&self.model.vocabulary, self.settings.stop_strings());
-        let mut fruitless_since = None;
-        let reason = loop {
-            let before = transcript.tokens.len();
-            if let Some(reason) = self.forward(stream, &mut transcript, outbox).await? {
-                break reason;
+        let token = self.prefill(&mut first, unscored, outbox).await?;
+        measures::prompt_computed(Tokens(token.cached_tokens as usize), self.arrived.elapsed());
+        if max_tokens == Tokens(0) {
+            for choice in self.first_choice..self.first_choice + settings.choices() {
+                outbox.send(Event::Finish(Finish {
+                    choice,
+                    completion: Tokens(0),
+                    ..self.finish(&first, &token)
+                }));
             }
-            // Sampling depends only on the seed and the position, so any worker can go on from here.
-            if transcript.tokens.len() > before {
-                fruitless_since = None;
-            } else if fruitless_since.get_or_insert_with(Instant::now).elapsed() >= self.stall_timeout {
-                return Err(ticket.out_of_memory());
-            } else {
-                time::sleep(RETRY_AFTER).await;
-            }
-            ticket.requeue(self.demand(&transcript.tokens, Some(max_tokens)));
-            (stream, _) = self.find_worker(&mut ticket, &transcript.tokens, Some(max_tokens)).await?;
-        };
-        let ((first_token, cached), completion) =
-            (transcript.first.unwrap_or_default(), Tokens(transcript.tokens.len()));
-        Ok(Finish { reason, prompt, completion, cached, queued, first_token, total: self.arrived.elapsed() })
+            return Ok(FinishReason::Length);
+        }
+
+        let others = (1..settings.choices()).map(|choice| self.answer(first.fork(choice), None, outbox));
+        let others = others.collect::<FuturesUnordered<_>>().try_for_each(async |_| Ok(()));
+        Ok(tokio::try_join!(self.answer(first, Some(token), outbox), others)?.0)
     }
 
-    /// `promised` is the `max_tokens` that the client has been told, once it has been.
-    fn demand(&self, generated: &[u32], promised: Option<Tokens>) -> Demand {
-        let prompt = Tokens(self.prompt.len());
-        let resumed =
-            |max_tokens| Demand { tokens: prompt + Tokens(generated.len()), context: prompt + max_tokens };
-        promised.map_or(Demand::of_prompt(prompt), resumed)
-    }
-
-    /// Waits until a worker accepts the request. Returns its tokens, and the request's `max_tokens`.
-    async fn find_worker(
+    /// Sends the prompt back if that was asked for, and returns the first token after it.
+    async fn prefill(
         &self,
-        ticket: &mut Ticket,
-        generated: &[u32],
-        promised: Option<Tokens>,
-    ) -> Result<(TokenStream, Tokens), Failure> {
-        let mut false_starts = 0;
+        first: &mut Sequence<'_>,
+        unscored: usize,
+        outbox: &Outbox,
+    ) -> Result<proto::Token, Failure> {
+        let blank = || Delta { choice: self.first_choice, ..Delta::default() };
+        let mut piece = Delta { text: self.prompt.echo.clone().unwrap_or_default(), ..blank() };
+        let mut left = self.prompt.ids.len();
+        let mut echo = |token| {
+            piece.tokens.push(token);
+            left = left.saturating_sub(1);
+            if piece.tokens.len() == MAX_EVENT_TOKENS || left == 0 {
+                outbox.send(Event::Echo(mem::replace(&mut piece, blank())));
+            }
+        };
+        if self.prompt.echo.is_some() {
+            self.prompt
+                .ids
+                .iter()
+                .rev()
+                .skip(unscored)
+                .rev()
+                .for_each(|&id| echo(Token { id, scores: None }));
+        }
         loop {
-            match self.call(ticket.placed(self.stall_timeout).await?, generated, promised).await {
-                Ok(Some(accepted)) => return Ok(accepted),
-                Ok(None) => {}
-                Err(Failure::WorkerLost(_)) if false_starts < MAX_FALSE_STARTS => false_starts += 1,
-                Err(failure) => return Err(failure),
+            match first.next().await? {
+                Progress::Scored(token) => echo(Token { id: token.id, scores: token.scores }),
+                Progress::Generated(token) => return Ok(token),
             }
-            ticket.requeue(self.demand(generated, promised));
         }
     }
 
-    /// `None` if the worker declines.
-    async fn call(
+    /// Passes a choice's output on until it ends. It has its first token, or has not started.
+    async fn answer(
         &self,
-        placement: Placement,
-        generated: &[u32],
-        promised: Option<Tokens>,
-    ) -> Result<Option<(TokenStream, Tokens)>, Failure> {
-        let link = self.fleet.link(placement.worker, &self.model)?;
-        let max_tokens = promised
-            .unwrap_or(self.settings.max_tokens(Tokens(self.prompt.len()), link.capacity.max_context));
-        let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let request = proto::GenerateRequest {
-            lease: placement.lease.0,
-            token_ids: [&self.prompt, generated].concat(),
-            max_tokens: max_tokens.saturating_sub(Tokens(generated.len())).0 as u32,
-            sampling: Some(self.settings.sampling()),
-            stop_token_ids: self.settings.stop_tokens().to_vec(),
-            timeout: time_left.and_then(|left| left.try_into().ok()),
+        mut sequence: Sequence<'_>,
+        first_token: Option<proto::Token>,
+        outbox: &Outbox,
+    ) -> Result<FinishReason, Failure> {
+        let mut token = match first_token {
+            Some(token) => token,
+            None => {
+                sequence.start().await?;
+                generated(sequence.next().await?)?
+            }
         };
-        Ok(link.generate(request).await?.map(|stream| (stream, max_tokens)))
+        let begun = self.finish(&sequence, &token);
+        let mut transcript = Transcript::new(&self.task);
+        let reason = loop {
+            measures::token_generated();
+            let (delta, reason) = transcript.push(token);
+            outbox.send(Event::Delta(Delta { choice: begun.choice, ..delta }));
+            match reason {
+                Some(reason) => break reason,
+                None => token = generated(sequence.next().await?)?,
+            }
+        };
+        let (completion, total) = (sequence.generated(), self.arrived.elapsed());
+        drop(sequence);
+        outbox.send(Event::Finish(Finish { reason: reason.clone(), completion, total, ..begun }));
+        Ok(reason)
     }
 
-    /// Passes tokens on until the generation ends, or with `None` until the worker hands it back.
-    async fn forward(
-        &self,
-        mut stream: TokenStream,
-        transcript: &mut Transcript<'_>,
-        outbox: &mut Outbox,
-    ) -> Result<Option<FinishReason>, Failure> {
-        while let Some(token) = stream.next().await? {
-            let elapsed = self.arrived.elapsed();
-            measures::token_generated(transcript.first.is_none().then_some(elapsed));
-            let (text, reason) = transcript.push(token, elapsed);
-            outbox.token(token.id, &text);
-            if reason.is_some() {
-                return Ok(reason);
-            }
+    /// How a choice would end if it were cut off at its first token, which has just come.
+    fn finish(&self, sequence: &Sequence, first_token: &proto::Token) -> Finish {
+        let elapsed = self.arrived.elapsed();
+        Finish {
+            choice: self.first_choice + sequence.choice,
+            reason: FinishReason::Length,
+            prompt: Tokens(self.prompt.ids.len()),
+            completion: sequence.generated(),
+            cached: Tokens(first_token.cached_tokens as usize),
+            queued: sequence.queued,
+            first_token: elapsed,
+            total: elapsed,
         }
-        Ok(None)
+    }
+}
+
+fn generated(progress: Progress) -> Result<proto::Token, Failure> {
+    match progress {
+        Progress::Generated(token) => Ok(token),
+        Progress::Scored(_) => Err(Failure::Internal("the worker scored a token unasked".to_owned())),
     }
 }

@@ -1,43 +1,57 @@
-//! What a request has generated so far. It outlasts the request's stay on any one worker.
-
-use std::time::Duration;
+//! From one choice's tokens to its text and its tool calls.
 
 use plimsoll_plan::units::Tokens;
-use plimsoll_proto::{v1::FinishReason as WorkerFinish, worker::v1::Token};
+use plimsoll_proto::{v1::FinishReason as WorkerFinish, worker::v1 as proto};
+use plimsoll_text::Vocabulary;
 
-use super::{FinishReason, Vocabulary, detokenizer::Detokenizer, stop::StopStrings};
+use super::{
+    Delta, FinishReason, Task, Token, calls::CallReader, detokenizer::Detokenizer, stop::StopStrings,
+};
 
 pub struct Transcript<'a> {
-    pub tokens: Vec<u32>,
-    /// When the first token came, and how much of the prompt was cached for it.
-    pub first: Option<(Duration, Tokens)>,
     vocabulary: &'a Vocabulary,
     detokenizer: Detokenizer,
+    /// How many more tokens come before stop strings count.
+    unstoppable: Tokens,
     stops: StopStrings<'a>,
+    calls: Option<CallReader<'a>>,
 }
 
 impl<'a> Transcript<'a> {
-    pub fn new(vocabulary: &'a Vocabulary, stops: &'a [String]) -> Self {
+    pub fn new(task: &'a Task) -> Self {
         Self {
-            tokens: Vec::new(),
-            first: None,
-            vocabulary,
+            vocabulary: &task.model.vocabulary,
             detokenizer: Detokenizer::default(),
-            stops: StopStrings::new(stops),
+            unstoppable: task.settings.min_tokens(),
+            stops: StopStrings::new(task.settings.stop_strings()),
+            calls: task.form.calls.as_ref().map(CallReader::new),
         }
     }
 
-    /// Returns the text to send with the token, and why the generation ends there, if it does.
-    pub fn push(&mut self, token: Token, since_arrival: Duration) -> (String, Option<FinishReason>) {
-        self.tokens.push(token.id);
-        self.first.get_or_insert((since_arrival, Tokens(token.cached_tokens as usize)));
+    /// Returns what to send for the token, and why the choice ends there, if it does.
+    pub fn push(&mut self, token: proto::Token) -> (Delta, Option<FinishReason>) {
+        let (text, reason) = self.text(&token);
+        let mut delta =
+            Delta { tokens: vec![Token { id: token.id, scores: token.scores }], ..Delta::default() };
+        match &mut self.calls {
+            Some(calls) => calls.push(&text, reason.is_some(), &mut delta),
+            None => delta.text = text,
+        }
+        (delta, reason)
+    }
 
+    fn text(&mut self, token: &proto::Token) -> (String, Option<FinishReason>) {
         let mut piece = || self.detokenizer.push(self.vocabulary, token.id);
         let (piece, reason) = match token.finish() {
             WorkerFinish::Unspecified => (piece(), None),
             WorkerFinish::Length => (piece() + &self.detokenizer.finish(), Some(FinishReason::Length)),
+            WorkerFinish::Complete => (piece() + &self.detokenizer.finish(), Some(FinishReason::Complete)),
             _ => (self.detokenizer.finish(), Some(FinishReason::StopToken)),
         };
+        if self.unstoppable > Tokens(0) {
+            self.unstoppable.0 -= 1;
+            return (piece, reason);
+        }
         match (self.stops.push(&piece), reason) {
             ((text, Some(stop)), _) => (text, Some(FinishReason::StopString(stop.to_owned()))),
             ((text, None), Some(reason)) => (text + &self.stops.finish(), Some(reason)),

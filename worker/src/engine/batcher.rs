@@ -9,30 +9,14 @@ use plimsoll_plan::{
     units::{PageSize, Pages, Tokens},
 };
 
-use super::sampling::{Draw, Pick, Sampling};
+use super::{
+    job::{Job, Progress, Run},
+    sampling::{Draw, Pick},
+};
 use crate::{
     batch::Chunk,
     memory::{Moves, PagePool, PageTable},
 };
-
-/// A sequence to continue. `tokens` is not empty, and is shorter than `max_length`, which fits the pool.
-#[derive(Debug, Clone)]
-pub struct Job {
-    pub tokens: Vec<u32>,
-    pub max_length: Tokens,
-    pub stop_tokens: Vec<u32>,
-    pub sampling: Sampling,
-}
-
-/// What a step did for a sequence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
-    Token(u32),
-    StopToken(u32),
-    /// The token that reached `max_length`.
-    LastToken(u32),
-    NonFiniteLogits,
-}
 
 /// The tokens that each sequence computes in one step. It lasts until the batcher next changes.
 #[derive(Debug)]
@@ -45,7 +29,7 @@ impl Step {
 }
 
 struct Sequence<C> {
-    job: Job,
+    run: Run,
     /// How many of its tokens are in the cache.
     computed: usize,
     /// How many were there already when it first ran.
@@ -56,20 +40,30 @@ struct Sequence<C> {
 
 impl<C> Sequence<C> {
     fn pending(&self) -> usize {
-        self.job.tokens.len() - self.computed
+        self.run.job().tokens.len() - self.computed
+    }
+
+    /// The tokens that it can compute before it needs a row of logits.
+    fn unwatched(&self) -> usize {
+        self.run.job().settled().len() - self.computed
+    }
+
+    fn is_scoring(&self) -> bool {
+        self.run.job().unscored > 0
     }
 
     fn pages_needed(&self, page_size: PageSize) -> Pages {
-        page_size.pages_to_run(Tokens(self.job.tokens.len()))
+        page_size.pages_to_run(Tokens(self.run.job().tokens.len()))
+    }
+
+    fn share_pages(&mut self) {
+        self.computed = self.computed.max(self.table.reuse(self.run.job().settled()));
     }
 
     fn take_pages(&mut self, page_size: PageSize) -> bool {
-        let needed = self.pages_needed(page_size);
         let was_waiting = self.table.held() == Pages(0);
-        // The last token is always computed, because only that gives its logits.
-        let reused = self.table.reuse(&self.job.tokens[..self.job.tokens.len() - 1]);
-        self.computed = self.computed.max(reused);
-        let has_pages = self.table.grow_to(needed);
+        self.share_pages();
+        let has_pages = self.table.grow_to(self.pages_needed(page_size));
         if was_waiting && !has_pages {
             self.give_up_pages();
         }
@@ -79,18 +73,6 @@ impl<C> Sequence<C> {
     fn give_up_pages(&mut self) {
         self.table.clear();
         self.computed = 0;
-    }
-
-    fn take(&mut self, pick: Pick) -> Progress {
-        let Some(token) = pick else { return Progress::NonFiniteLogits };
-        self.job.tokens.push(token);
-        if self.job.stop_tokens.contains(&token) {
-            Progress::StopToken(token)
-        } else if Tokens(self.job.tokens.len()) >= self.job.max_length {
-            Progress::LastToken(token)
-        } else {
-            Progress::Token(token)
-        }
     }
 }
 
@@ -138,14 +120,18 @@ impl<C> Batcher<C> {
         self.sequences.first().map_or(Pages(0), |oldest| oldest.pages_needed(self.page_size))
     }
 
+    /// What admitting a job would add to the [demand](Self::demand).
+    pub fn cost_of(&self, job: &Job) -> Pages {
+        self.page_size
+            .pages_to_run(Tokens(job.tokens.len()))
+            .saturating_sub(self.pool.held_for(job.settled()))
+    }
+
     pub fn admit(&mut self, job: Job, client: C) {
-        self.sequences.push(Sequence {
-            job,
-            computed: 0,
-            cached: None,
-            table: self.pool.empty_table(),
-            client,
-        });
+        let table = self.pool.empty_table();
+        let mut sequence = Sequence { run: Run::new(job), computed: 0, cached: None, table, client };
+        sequence.share_pages();
+        self.sequences.push(sequence);
     }
 
     /// Drops the sequences whose clients fail the test, which frees their pages.
@@ -180,15 +166,25 @@ impl<C> Batcher<C> {
 
     /// Plans a step. Decoding sequences come first, so that a long prompt never stalls a running
     /// stream; prompts share what is left, oldest first.
+    ///
+    /// A step has as many rows of logits as it may have sequences. Prompts that are being scored need a
+    /// row for each token, and share those that the other sequences cannot need.
     pub fn schedule(&mut self, limits: StepLimits) -> Step {
         let runnable = self.hand_out_pages(limits.sequences);
         let (mut shares, mut left) = (vec![0; runnable], limits.tokens.0);
+        let others = self.sequences[..runnable].iter().filter(|sequence| !sequence.is_scoring());
+        let mut spare_rows = limits.sequences - others.count();
         for decoding in [true, false] {
             for (sequence, share) in self.sequences.iter().zip(&mut shares) {
-                if (sequence.pending() == 1) == decoding {
-                    *share = sequence.pending().min(left);
-                    left -= *share;
+                if (sequence.pending() == 1) != decoding {
+                    continue;
                 }
+                *share = sequence.pending().min(left);
+                if sequence.is_scoring() {
+                    *share = (sequence.unwatched() + spare_rows).min(*share);
+                    spare_rows -= share.saturating_sub(sequence.unwatched());
+                }
+                left -= *share;
             }
         }
         Step(shares)
@@ -219,15 +215,15 @@ impl<C> Batcher<C> {
         true
     }
 
-    /// What the model must compute for `step`, and a draw for each chunk that wants logits.
-    pub fn work(&self, step: &Step) -> (Vec<Chunk<'_>>, Vec<Draw>) {
+    /// What the model must compute for `step`, and a draw for each row of logits.
+    pub fn work(&self, step: &Step) -> (Vec<Chunk<'_>>, Vec<Draw<'_>>) {
         let (mut chunks, mut draws) = (Vec::new(), Vec::new());
         for (sequence, &share) in self.sequences.iter().zip(&step.0).filter(|(_, share)| **share > 0) {
-            let Sequence { job, computed, table, .. } = sequence;
-            let wants_logits = share == sequence.pending();
-            let tokens = &job.tokens[*computed..computed + share];
-            chunks.push(Chunk { tokens, start: *computed, pages: table.pages(), wants_logits });
-            draws.extend(wants_logits.then_some(Draw { sampling: job.sampling, position: job.tokens.len() }));
+            let Sequence { run, computed, table, .. } = sequence;
+            let logit_rows = share.saturating_sub(sequence.unwatched());
+            let tokens = &run.job().tokens[*computed..computed + share];
+            chunks.push(Chunk { tokens, start: *computed, pages: table.pages(), logit_rows });
+            draws.extend(run.draws().take(logit_rows));
         }
         (chunks, draws)
     }
@@ -241,14 +237,15 @@ impl<C> Batcher<C> {
             if share > 0 {
                 sequence.cached.get_or_insert(Tokens(sequence.computed));
             }
+            let own: Vec<_> = picks.by_ref().take(share.saturating_sub(sequence.unwatched())).collect();
             sequence.computed += share;
-            sequence.table.record(&sequence.job.tokens[..sequence.computed]);
-            if sequence.pending() > 0 {
-                return true;
-            }
-            let progress = sequence.take(picks.next().flatten());
-            tell(&sequence.client, progress, sequence.cached.unwrap_or_default());
-            matches!(progress, Progress::Token(_))
+            sequence.table.record(&sequence.run.job().tokens[..sequence.computed]);
+            own.into_iter().all(|pick| {
+                let progress = sequence.run.take(pick);
+                let goes_on = progress.goes_on();
+                tell(&sequence.client, progress, sequence.cached.unwrap_or_default());
+                goes_on
+            })
         });
     }
 }

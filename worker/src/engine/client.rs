@@ -5,13 +5,13 @@ use std::time::Instant;
 use plimsoll_plan::units::Tokens;
 use tokio::sync::mpsc;
 
-use super::batcher::{Job, Progress};
+use super::job::{Job, Progress};
 
 /// A scheduler's booking for one sequence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Lease(pub u64);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Event {
     Accepted,
     /// There is no room for the sequence, or no longer any. The scheduler has it back.
@@ -31,7 +31,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(job: &Job, lease: Lease, deadline: Option<Instant>) -> (Self, mpsc::Receiver<Event>) {
-        let (events, receiver) = mpsc::channel(job.max_length.saturating_sub(Tokens(job.tokens.len())).0 + 2);
+        let (events, receiver) = mpsc::channel(job.max_length.0 - job.settled().len() + 1);
         (Self { lease, deadline, events }, receiver)
     }
 

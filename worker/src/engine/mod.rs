@@ -1,6 +1,7 @@
 //! The step loop. One thread owns the device: it takes new sequences, runs a step, and reports.
 
 pub mod batcher;
+pub mod job;
 pub mod runner;
 pub mod sampling;
 pub mod start;
@@ -21,12 +22,7 @@ use plimsoll_plan::{
 };
 
 pub use self::client::{Client, Event, Lease};
-use self::{
-    batcher::{Batcher, Job},
-    elastic::Survey,
-    recovery::Recovery,
-    runner::Runner,
-};
+use self::{batcher::Batcher, elastic::Survey, job::Job, recovery::Recovery, runner::Runner};
 use crate::{Error, Result, device::Usage};
 
 /// How often an idle engine reports, and how often any engine asks the driver about memory.
@@ -112,7 +108,7 @@ impl Engine {
     /// A scheduler admits by a report that may be stale, so the engine checks again.
     fn offer(&mut self, job: Job, client: Client) {
         let (pages, sequences) = self.spare();
-        if sequences == 0 || self.runner.plan.page_size.pages_to_run(Tokens(job.tokens.len())) > pages {
+        if sequences == 0 || self.batcher.cost_of(&job) > pages {
             return client.tell(Event::Declined);
         }
         client.tell(Event::Accepted);

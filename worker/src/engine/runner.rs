@@ -92,7 +92,7 @@ impl Runner {
         }
     }
 
-    /// One forward pass, giving `[chunks that want logits, vocabulary]` on the host.
+    /// One forward pass, giving `[logit rows, vocabulary]` on the host.
     pub fn logits(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>> {
         let (Some(logits), _) = self.forward(chunks, &[])? else { return Ok(Vec::new()) };
         Ok(logits.f_to_device(tch::Device::Cpu)?.f_to_kind(Kind::Float)?.f_view(-1)?.try_into()?)

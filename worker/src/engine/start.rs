@@ -11,6 +11,7 @@ use plimsoll_plan::{
     options::PlanOptions,
     units::{Bytes, Pages},
 };
+use plimsoll_proto::MAX_LOGPROBS;
 
 use super::{
     runner::Runner,
@@ -101,16 +102,13 @@ pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> crate::Res
     // The results are thrown away, so every position can lie in the same page.
     let (ids, pages) =
         (vec![0; tokens.0], vec![PageId(0); (LONG_CONTEXT + tokens.0).div_ceil(page_size.get())]);
-    let chunk = |start, length| Chunk { tokens: &ids[..length], start, pages: &pages, wants_logits: true };
+    let chunk = |start, length| Chunk { tokens: &ids[..length], start, pages: &pages, logit_rows: 1 };
     let others = sequences - 1;
     let long = PORTABLE_QUERY_BLOCK.min(tokens.0 - others);
     let shares = (0..others).map(|index| chunk(0, (tokens.0 - long + index) / others));
     let chunks: Vec<_> = shares.chain([chunk(LONG_CONTEXT, long)]).collect();
-    let draws =
-        vec![
-            Draw { sampling: Sampling { temperature: 1.0, top_k: 0, top_p: 0.5, seed: 0 }, position: 0 };
-            sequences
-        ];
+    let sampling = Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::GREEDY };
+    let draws = vec![Draw { logprobs: Some(MAX_LOGPROBS), ..Draw::plain(sampling, 0) }; sequences];
 
     let ModelConfig { heads, layers: all, .. } = runner.config;
     let scratch = KvCache::new(layers.min(all), heads, page_size, Pages(1), runner.backend.layout())?;

@@ -105,6 +105,18 @@ impl PagePool {
         self.stock.borrow().prefixes.missed
     }
 
+    /// The pages that a sequence with these tokens could share with tables that hold them now.
+    pub fn held_for(&self, tokens: &[u32]) -> Pages {
+        let stock = self.stock.borrow();
+        let known = tokens.chunks_exact(self.page_size.get()).scan(Prefix::default(), |prefix, next| {
+            stock.prefixes.peek(*prefix, next).map(|(longer, page)| {
+                *prefix = longer;
+                page
+            })
+        });
+        Pages(known.filter(|page| stock.pages[page.0 as usize].holders > 0).count())
+    }
+
     pub fn empty_table(&self) -> PageTable {
         let (stock, page_size) = (Rc::clone(&self.stock), self.page_size);
         PageTable { pages: Vec::new(), recorded: 0, prefix: Prefix::default(), stock, page_size }

@@ -42,6 +42,11 @@ impl Prefixes {
         found
     }
 
+    /// As [`extend`](Self::extend), but a miss does not count.
+    pub fn peek(&self, prefix: Prefix, tokens: &[u32]) -> Option<(Prefix, PageId)> {
+        self.steps.get(&(prefix, tokens.into())).copied()
+    }
+
     /// Records that `page` holds `tokens` after `prefix`, unless another page already does.
     pub fn record(&mut self, prefix: Prefix, tokens: &[u32], page: PageId) -> Prefix {
         let step: Step = (prefix, tokens.into());

@@ -1,5 +1,7 @@
 //! The worker's gRPC service: the only part of the worker that sees wire types.
 
+mod guides;
+mod jobs;
 mod wire;
 
 use std::{
@@ -20,7 +22,7 @@ use tonic::{
 };
 
 pub use self::wire::Identity;
-use crate::engine::{Client, Event, Lease, Report, batcher::Job};
+use crate::engine::{Client, Event, Lease, Report, job::Job};
 
 const DESCRIPTION_PIECE_BYTES: usize = 1 << 20;
 /// Holds the longest context that a model may declare.
@@ -77,7 +79,7 @@ impl Worker for Service {
         let timeout = request.timeout.map(|timeout| timeout.try_into().unwrap_or_default());
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let lease = Lease(request.lease);
-        let job = self.identity.job(request)?;
+        let job = jobs::read(request, &self.identity).await?;
         let (client, events) = Client::new(&job, lease, deadline);
         let events = match self.inbox.try_send((job, client)) {
             Ok(()) => ReceiverStream::new(events).boxed(),

@@ -1,4 +1,6 @@
-//! Conversions between the engine's types and the protocol's.
+//! What the worker says, in the protocol's types.
+
+use std::sync::Arc;
 
 use plimsoll_plan::{cost::MemoryPlan, text::TextFiles, units::Tokens};
 use plimsoll_proto::{
@@ -9,20 +11,22 @@ use plimsoll_proto::{
 use prost::Message;
 use tonic::Status;
 
+use super::guides::Guides;
 use crate::engine::{
     Event, Report,
-    batcher::{Job, Progress},
+    job::{Ending, Progress},
     runner::Runner,
-    sampling::Sampling,
+    sampling::{Picked, Scores},
 };
 
 /// What stays true of a worker for its whole life.
 pub struct Identity {
     /// An encoded `Description`.
-    pub(super) description: Vec<u8>,
+    pub(super) description: Arc<[u8]>,
+    pub(super) guides: Guides,
     status: public::WorkerStatus,
-    plan: MemoryPlan,
-    vocab_size: usize,
+    pub(super) plan: MemoryPlan,
+    pub(super) vocab_size: usize,
 }
 
 impl Identity {
@@ -32,6 +36,7 @@ impl Identity {
             name: name.to_owned(),
             tokenizer_json: text.tokenizer_json.into_bytes(),
             chat_template: text.chat_template,
+            tool_template: text.tool_template,
             special_tokens: text.special_tokens.into_iter().collect(),
             vocab_size: vocab_size as u32,
             end_token_ids: defaults
@@ -43,7 +48,9 @@ impl Identity {
                 temperature: defaults.temperature,
                 top_k: defaults.top_k,
                 top_p: defaults.top_p,
-                seed: 0,
+                min_p: defaults.min_p,
+                repetition_penalty: defaults.repetition_penalty,
+                ..Default::default()
             }),
             max_tokens: defaults.max_tokens,
         };
@@ -63,38 +70,8 @@ impl Identity {
             kv_cache_tokens: plan.page_size.tokens_in(plan.pages).0 as u64,
             ..Default::default()
         };
-        Self { description: description.encode_to_vec(), status, plan, vocab_size }
-    }
-
-    /// Schedulers validate requests, but one bad token id would poison a card for every stream,
-    /// so the worker trusts nobody.
-    pub(super) fn job(&self, request: proto::GenerateRequest) -> Result<Job, Failure> {
-        let proto::GenerateRequest { token_ids: tokens, max_tokens, stop_token_ids, sampling, .. } = request;
-        if tokens.is_empty() || tokens.iter().any(|&id| id as usize >= self.vocab_size) {
-            return Err(Failure::invalid(
-                "token_ids",
-                format!("must be one or more ids below {}", self.vocab_size),
-            ));
-        }
-        let (max_length, context) = (Tokens(tokens.len() + max_tokens as usize), self.plan.max_context);
-        if max_tokens == 0 || max_length > context {
-            return Err(Failure::invalid(
-                "max_tokens",
-                format!("must be positive and, with the prompt, fit {context}"),
-            ));
-        }
-        let usable = |given: &public::Sampling| {
-            given.temperature.is_finite()
-                && given.temperature >= 0.0
-                && given.top_p > 0.0
-                && given.top_p <= 1.0
-        };
-        let public::Sampling { temperature, top_k, top_p, seed } =
-            sampling.filter(usable).ok_or_else(|| {
-                Failure::invalid("sampling", "needs a temperature of 0 or more, and a top_p in (0, 1]")
-            })?;
-        let sampling = Sampling { temperature, top_k: top_k as usize, top_p, seed };
-        Ok(Job { tokens, max_length, stop_tokens: stop_token_ids, sampling })
+        let description: Arc<[u8]> = description.encode_to_vec().into();
+        Self { guides: Guides::new(Arc::clone(&description)), description, status, plan, vocab_size }
     }
 
     pub(super) fn report(&self, report: &Report) -> proto::WatchResponse {
@@ -134,16 +111,27 @@ pub(super) fn event(event: Event) -> Result<proto::GenerateResponse, Status> {
     let event = match event {
         Event::Accepted => WireEvent::Accepted(proto::Accepted {}),
         Event::Declined => WireEvent::Declined(proto::Declined {}),
-        Event::Progress(progress, cached) => {
-            let (id, finish) = match progress {
-                Progress::Token(id) => (id, FinishReason::Unspecified),
-                Progress::StopToken(id) => (id, FinishReason::StopToken),
-                Progress::LastToken(id) => (id, FinishReason::Length),
-                Progress::NonFiniteLogits => return Err(Failure::NonFiniteLogits.into()),
-            };
-            WireEvent::Token(proto::Token { id, finish: finish.into(), cached_tokens: cached.0 as u32 })
-        }
+        Event::Progress(progress, cached) => match progress {
+            Progress::Scored(picked) => WireEvent::Scored(token(picked, None, cached)),
+            Progress::Generated(picked, ending) => WireEvent::Token(token(picked, ending, cached)),
+            Progress::NonFiniteLogits => return Err(Failure::NonFiniteLogits.into()),
+            Progress::GrammarTooCostly => return Err(Failure::ConstraintTooComplex.into()),
+        },
         Event::DeadlineExceeded => return Err(Failure::DeadlineExceeded.into()),
     };
     Ok(proto::GenerateResponse { event: Some(event) })
+}
+
+fn token(picked: Picked, ending: Option<Ending>, cached: Tokens) -> proto::Token {
+    let finish = match ending {
+        None => FinishReason::Unspecified,
+        Some(Ending::StopToken) => FinishReason::StopToken,
+        Some(Ending::Complete) => FinishReason::Complete,
+        Some(Ending::Length) => FinishReason::Length,
+    };
+    let scores = picked.scores.map(|Scores { logprob, top }| {
+        let (top_ids, top_logprobs) = top.into_iter().unzip();
+        proto::Scores { logprob, top_ids, top_logprobs }
+    });
+    proto::Token { id: picked.token, finish: finish.into(), cached_tokens: cached.0 as u32, scores }
 }

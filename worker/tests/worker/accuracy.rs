@@ -3,11 +3,17 @@
 use std::collections::HashMap;
 
 use plimsoll_plan::{options::ModelOptions, source};
-use plimsoll_worker::backend::self_check::difference;
+use plimsoll_worker::{
+    backend::self_check::difference,
+    engine::{job::Job, sampling::Sampling},
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::rig::{self, Rig};
+use crate::{
+    rig::{self, Rig},
+    stand_in::{self, StandIn},
+};
 
 #[derive(Deserialize)]
 struct Tiny {
@@ -166,4 +172,30 @@ fn smollm2_in_f16_on_a_simulated_ampere_card() {
 #[test]
 fn smollm2_in_f16_on_a_simulated_turing_card() {
     assert_within_twice_transformers_error("sim:2GiB@7.5", "f16", "portable");
+}
+
+#[test]
+fn a_scored_prompt_has_the_log_probabilities_of_its_logits() {
+    let rig = Rig::take();
+    for device in ["cpu", "sim:1GiB"] {
+        let mut runner = rig.load(device, &rig::model("tiny"), "--dtype f32");
+        let job = Job { unscored: 299, logprobs: Some(0), ..stand_in::job(1, 300, 1, Sampling::GREEDY) };
+        let mut expected = Vec::new();
+        rig::teach(&mut runner, &[(&job.tokens[..1], &job.tokens[1..])], |_, n, logits| {
+            expected.push(
+                logits[job.tokens[n + 1] as usize] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln(),
+            );
+        });
+        drop(runner);
+
+        // The second finds the first one's pages in the prefix cache, and must not skip them.
+        let mut stand_in = StandIn::new(rig.load(device, &rig::model("tiny"), "--dtype f32"), "");
+        for _ in 0..2 {
+            let picks = stand_in.run([job.clone()]).remove(0).picks;
+            assert_eq!(picks.len(), 300);
+            for (picked, expected) in picks.into_iter().zip(&expected) {
+                assert!((picked.scores.unwrap().logprob - expected).abs() < 1e-3, "on {device}");
+            }
+        }
+    }
 }

@@ -9,18 +9,20 @@ use plimsoll_plan::{
 use plimsoll_worker::{
     batch::Chunk,
     engine::{
-        batcher::{Batcher, Job, Progress},
-        sampling::Sampling,
+        batcher::Batcher,
+        job::{Ending, Job, Progress},
+        sampling::{Pick, Picked},
     },
 };
 use proptest::{collection::vec, prelude::*};
 
-use crate::rig::seeded;
+use crate::rig::{plain_job, seeded};
 
 const PAGE: usize = 4;
 
-fn next_token(context: &[u32]) -> u32 {
-    context.iter().fold(7_u32, |hash, token| hash.wrapping_mul(31).wrapping_add(*token)) % 1000
+fn pick(context: &[u32]) -> Picked {
+    let hash = context.iter().fold(7_u32, |hash, token| hash.wrapping_mul(31).wrapping_add(*token));
+    Picked { token: hash % 1000, scores: None }
 }
 
 /// A cache of token ids. A page with two owners, or a chunk that skips a token, changes the output.
@@ -28,27 +30,26 @@ fn next_token(context: &[u32]) -> u32 {
 struct Model(HashMap<(u32, usize), u32>);
 
 impl Model {
-    fn run(&mut self, chunks: &[Chunk]) -> Vec<Option<u32>> {
+    fn run(&mut self, chunks: &[Chunk]) -> Vec<Pick> {
         let slot = |chunk: &Chunk, position: usize| (chunk.pages[position / PAGE].0, position % PAGE);
         for chunk in chunks {
             self.0
                 .extend(chunk.tokens.iter().zip(chunk.start..).map(|(token, at)| (slot(chunk, at), *token)));
         }
-        let context = |chunk: &Chunk| {
-            (0..chunk.start + chunk.tokens.len()).map(|at| self.0[&slot(chunk, at)]).collect::<Vec<_>>()
-        };
-        chunks
-            .iter()
-            .filter(|chunk| chunk.wants_logits)
-            .map(|chunk| Some(next_token(&context(chunk))))
-            .collect()
+        let mut picks = Vec::new();
+        for chunk in chunks {
+            let end = chunk.start + chunk.tokens.len();
+            let context: Vec<_> = (0..end).map(|at| self.0[&slot(chunk, at)]).collect();
+            picks.extend((end - chunk.logit_rows..end).map(|last| Some(pick(&context[..=last]))));
+        }
+        picks
     }
 }
 
-/// Jobs three apart begin alike, and so share pages.
+/// Jobs three apart begin alike, and so share pages. Every fourth has its prompt scored.
 fn job(id: usize, prompt: usize, output: usize) -> Job {
     let tokens = (0..prompt).map(|at| (id % 3 * 37 + at) as u32).collect();
-    Job { tokens, max_length: Tokens(prompt + output), stop_tokens: Vec::new(), sampling: Sampling::GREEDY }
+    Job { unscored: if id % 4 == 3 { prompt - 1 } else { 0 }, ..plain_job(tokens, output) }
 }
 
 #[derive(Debug, Clone)]
@@ -110,20 +111,22 @@ impl World {
         let step = self.batcher.schedule(self.limits);
         let can_run = !self.batcher.is_idle() && self.batcher.oldest_need() <= self.batcher.pool().size();
         assert_eq!(step.tokens() > Tokens(0), can_run, "a step must make progress");
-        let chunks = self.batcher.work(&step).0;
+        let (chunks, draws) = self.batcher.work(&step);
         assert!(step.tokens() <= self.limits.tokens && chunks.len() <= self.limits.sequences);
         self.computed += step.tokens().0;
         let picks = self.model.run(&chunks);
+        assert!(picks.len() == draws.len() && picks.len() <= self.limits.sequences);
         if succeeds {
             self.batcher.commit(step, picks, |&id, progress, _| {
                 let job = self.jobs[id].as_mut().unwrap();
-                let token = next_token(&job.tokens);
-                job.tokens.push(token);
-                let is_last = Tokens(job.tokens.len()) == job.max_length;
-                assert_eq!(
-                    progress,
-                    if is_last { Progress::LastToken(token) } else { Progress::Token(token) }
-                );
+                let expected = pick(&job.tokens[..job.tokens.len() - job.unscored]);
+                if job.unscored > 0 {
+                    job.unscored -= 1;
+                    return assert_eq!(progress, Progress::Scored(expected));
+                }
+                job.tokens.push(expected.token);
+                let ending = (Tokens(job.tokens.len()) == job.max_length).then_some(Ending::Length);
+                assert_eq!(progress, Progress::Generated(expected, ending));
             });
         }
     }
@@ -202,4 +205,14 @@ fn a_preempted_sequence_computes_again_only_the_pages_that_were_taken() {
         world.step(true);
     }
     assert_eq!((world.batcher.preemptions(), world.computed), (1, 3 + 1 + 40 + 1));
+}
+
+#[test]
+fn sequences_with_one_prompt_hold_its_pages_once() {
+    let mut world = world(100, 100, &[(41, 5)]);
+    world.step(true);
+    let twin = job(0, 41, 5);
+    assert_eq!(world.batcher.cost_of(&twin), Pages(1));
+    (1..8).for_each(|id| world.batcher.admit(twin.clone(), id));
+    assert_eq!(world.batcher.demand(), Pages(10 + 8));
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use plimsoll_plan::units::{Bytes, Pages, Tokens};
 use plimsoll_worker::{
     device::{shim, sim},
-    engine::{batcher::Job, sampling::Sampling},
+    engine::{job::Job, sampling::Sampling},
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use serde_json::json;
@@ -113,8 +113,7 @@ fn a_shared_prompt_and_an_earlier_turn_are_not_computed_again() {
     for (device, flags, page) in [("cpu", "--dtype f32", 16), ("sim:1GiB", "--dtype f16", 256)] {
         let mut stand_in = StandIn::new(rig.load(device, &rig::model("tiny"), flags), "");
         let mut one = |tokens: &[u32]| {
-            let job =
-                Job { tokens: tokens.to_vec(), max_length: Tokens(tokens.len() + 20), ..greedy(0, 1, 1) };
+            let job = rig::plain_job(tokens.to_vec(), 20);
             let stream = stand_in.run([job]).remove(0);
             (stream.cached.unwrap().0, stream.job.tokens)
         };

@@ -6,20 +6,31 @@ use plimsoll_plan::units::Pages;
 use plimsoll_worker::{
     Error,
     device::{shim, sim},
-    engine::sampling::Sampling,
+    engine::{
+        job::Job,
+        sampling::{Penalties, Sampling},
+    },
 };
 use tch::Tensor;
 
 use crate::{
-    rig::{self, Rig},
-    stand_in::{self, StandIn, job},
+    rig::{self, COSTLIEST, Rig},
+    stand_in::{self, StandIn, job, steered},
 };
 
-/// Four streams that arrive in turn, so that the pool grows while it holds pages. One crosses a page boundary.
+/// Four streams that arrive in turn, so that the pool grows while it holds pages. One crosses a page boundary,
+/// and one is scored and steered.
 fn run(stand_in: &mut StandIn, sampling: Sampling, long: usize) -> Vec<Vec<u32>> {
     stand_in.add(job(1, long, 4, sampling));
     stand_in.turns(1);
-    (2..5).for_each(|seed| stand_in.add(job(seed, 3 * seed, 3, Sampling { seed: seed as u64, ..sampling })));
+    (2..4).for_each(|seed| stand_in.add(job(seed, 3 * seed, 3, Sampling { seed: seed as u64, ..sampling })));
+    let last = steered(job(4, 12, 3, sampling), 259, 5);
+    // A penalty too small to matter, so that a near tie is still one in the model's own logits.
+    stand_in.add(Job {
+        penalties: Penalties { repetition: 1.0 + f32::EPSILON, ..Penalties::NONE },
+        biases: Vec::new(),
+        ..last
+    });
     stand_in::tokens(stand_in.finish())
 }
 
@@ -65,17 +76,20 @@ const BURSTS: [u64; 3] = [1, 2, 20];
 
 #[test]
 fn in_f32_every_stream_ends_with_the_same_tokens() {
-    let sampling = Sampling { temperature: 1.0, top_k: 40, top_p: 0.9, seed: 1 };
-    fail_everywhere(&Rig::take(), "--dtype f32 --kv-cache-tokens 128", sampling, &BURSTS, |got, expected| {
-        assert_eq!(got, expected)
-    });
+    fail_everywhere(
+        &Rig::take(),
+        "--dtype f32 --kv-cache-tokens 128",
+        COSTLIEST,
+        &BURSTS,
+        |got, expected| assert_eq!(got, expected),
+    );
 }
 
 #[test]
 fn in_bf16_on_the_cuda_backend_a_token_differs_only_at_a_near_tie() {
     let rig = Rig::take();
     // As good as greedy, but it makes all the allocations of sampling.
-    let sampling = Sampling { temperature: 1e-4, top_k: 40, top_p: 0.9, seed: 1 };
+    let sampling = Sampling { temperature: 1e-4, ..COSTLIEST };
     let mut differences = Vec::new();
     fail_everywhere(&rig, "--kv-cache-tokens 2048", sampling, &BURSTS, |got, expected| {
         let at = got.iter().zip(expected).position(|(got, expected)| got != expected).unwrap();

@@ -8,16 +8,14 @@ use plimsoll_plan::{
     device::{Capability, Dtype},
     units::{Bytes, Tokens},
 };
-use plimsoll_worker::engine::{sampling::Sampling, start};
+use plimsoll_worker::engine::{job::Job, sampling::Sampling, start};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 use serde_json::json;
 
 use crate::{
-    rig::{self, Rig},
-    stand_in::{StandIn, job},
+    rig::{self, COSTLIEST, Rig},
+    stand_in::{StandIn, job, steered},
 };
-
-const COSTLIEST: Sampling = Sampling { temperature: 1.0, top_k: 50, top_p: 0.9, seed: 1 };
 
 /// What `plimsoll plan` works out: from `config.json` alone, for an empty card.
 fn on_paper(folder: &Path, capability: &str, flags: &str, memory: impl FnOnce(Bytes) -> Bytes) -> MemoryPlan {
@@ -67,6 +65,7 @@ fn two_hundred_models_cards_and_workloads_stay_inside_a_tight_plan() {
 
         let (plan, context) = (runner.plan.clone(), runner.plan.max_context.0);
         short_of_memory += usize::from(plan.max_context < runner.config.max_positions);
+        let vocabulary = runner.config.vocab_size;
         let mut stand_in = StandIn::new(runner, flags);
         // Where memory is short, these two fill the pool, and then each needs another page.
         let brink = ((plan.pages.0 / 2).max(1) * plan.page_size.get() - 3).min(context - 6);
@@ -81,6 +80,7 @@ fn two_hundred_models_cards_and_workloads_stay_inside_a_tight_plan() {
                     COSTLIEST,
                 ));
             }
+            stand_in.add(steered(job(8, 80, 3, COSTLIEST), vocabulary, 80));
             stand_in.add(job(9, if wave == 0 { context - 2 } else { 1 }, 2, Sampling::GREEDY));
             stand_in.turns(3);
         }
@@ -105,13 +105,17 @@ fn two_hundred_models_cards_and_workloads_stay_inside_a_tight_plan() {
 }
 
 #[test]
-fn a_vocabulary_of_152000_and_four_long_prompts_stay_inside_the_plan() {
+fn a_vocabulary_of_152000_and_four_long_scored_prompts_stay_inside_the_plan() {
     let rig = Rig::take();
     let folder = rig::random_model(&json!({"vocab_size": 152_000}));
     let runner = rig.load("sim:1GiB", folder.path(), "");
     let planned = runner.plan.peak();
     let mut stand_in = StandIn::new(runner, "");
-    stand_in.run((0..4).map(|seed| job(seed, 2048, 2, COSTLIEST)));
+    let streams = stand_in.run((0..4).map(|seed| steered(job(seed, 2048, 2, COSTLIEST), 152_000, 2048)));
+    for stream in streams {
+        assert!(stream.picks.iter().map(|picked| &picked.token).eq(&stream.job.tokens[1..]));
+        assert!(stream.picks.iter().all(|picked| picked.scores.as_ref().unwrap().top.len() == 20));
+    }
     let report = stand_in.go_idle();
     // Logits for one whole prompt would take 594 MiB, beside the context's 300.
     assert!(
@@ -119,6 +123,21 @@ fn a_vocabulary_of_152000_and_four_long_prompts_stay_inside_the_plan() {
             && report.usage.peak < Bytes::mib(800)
             && report.counters.oom_recoveries == 0
     );
+}
+
+#[test]
+fn a_full_step_with_every_logit_edited_and_masked_stays_inside_the_plan() {
+    let rig = Rig::take();
+    let folder = rig::random_model(&json!({"vocab_size": 12_000}));
+    let runner = rig.load("sim:1GiB", folder.path(), "");
+    let plan = runner.plan.clone();
+    let mut stand_in = StandIn::new(runner, "");
+    let biases: Vec<_> = (0..12_000).map(|token| (token, 0.5)).collect();
+    let worst = |seed| Job { biases: biases.clone(), ..steered(job(seed, 3, 3, COSTLIEST), 12_000, 0) };
+    stand_in.run((0..plan.step().sequences).map(worst));
+    let report = stand_in.go_idle();
+    let pool = plan.page_bytes * plan.pages.0.saturating_sub(plan.step().sequences * 2);
+    assert!(report.usage.peak + plan.margin + pool <= plan.peak() && report.counters.oom_recoveries == 0);
 }
 
 #[test]

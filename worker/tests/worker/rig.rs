@@ -9,12 +9,17 @@ use std::{
 use plimsoll_plan::{
     config::ModelConfig,
     options::EngineOptions,
-    units::{Bytes, Pages},
+    units::{Bytes, Pages, Tokens},
 };
 use plimsoll_worker::{
     batch::Chunk,
     device::{Device, sim},
-    engine::{runner::Runner, start},
+    engine::{
+        job::Job,
+        runner::Runner,
+        sampling::{Penalties, Sampling},
+        start,
+    },
     memory::PageId,
 };
 use proptest::test_runner::{Config, RngSeed};
@@ -64,6 +69,27 @@ pub fn options(flags: &str) -> EngineOptions {
         options: EngineOptions,
     }
     <Flags as clap::Parser>::parse_from(["worker"].into_iter().chain(flags.split_whitespace())).options
+}
+
+/// Sampling that makes every allocation that sampling can.
+pub const COSTLIEST: Sampling = Sampling { temperature: 1.0, top_k: 50, top_p: 0.9, min_p: 0.01, seed: 1 };
+
+/// A greedy job for `tiny` that only continues a prompt.
+pub fn plain_job(tokens: Vec<u32>, output: usize) -> Job {
+    Job {
+        prompt: Tokens(tokens.len()),
+        max_length: Tokens(tokens.len() + output),
+        tokens,
+        unscored: 0,
+        min_length: Tokens(0),
+        stop_tokens: Vec::new(),
+        sampling: Sampling::GREEDY,
+        penalties: Penalties::NONE,
+        biases: Vec::new(),
+        logprobs: None,
+        guide: None,
+        vocabulary: 259,
+    }
 }
 
 pub fn seeded(cases: u32) -> Config {
@@ -149,7 +175,7 @@ pub fn teach(runner: &mut Runner, sequences: &[(&[u32], &[u32])], mut see: impl 
                 tokens: &inputs[index][start..end],
                 start,
                 pages: &tables[index],
-                wants_logits: end >= prompt,
+                logit_rows: usize::from(end >= prompt),
             });
             owners.extend(end.checked_sub(prompt).map(|n| (index, n)));
             done[index] = end;

@@ -1,10 +1,11 @@
 //! Both samplers, against the distributions that their settings define and against each other.
 
-use plimsoll_worker::engine::sampling::{Draw, Pick, Sampling, card, host};
+use plimsoll_text::Mask;
+use plimsoll_worker::engine::sampling::{Draw, Edit, Penalties, Pick, Sampling, Steering, card, host};
 use proptest::{collection::vec, prelude::*};
 use tch::Tensor;
 
-use crate::rig::{Rig, seeded};
+use crate::rig::{COSTLIEST, Rig, seeded};
 
 /// The picks of the host's sampler and of the card's, with the same logits for each draw.
 fn picks(rig: &Rig, logits: &[f32], draws: &[Draw]) -> [Vec<Pick>; 2] {
@@ -16,28 +17,36 @@ fn picks(rig: &Rig, logits: &[f32], draws: &[Draw]) -> [Vec<Pick>; 2] {
     ]
 }
 
+fn tokens(picks: &[Pick]) -> Vec<Option<u32>> {
+    picks.iter().map(|pick| Some(pick.as_ref()?.token)).collect()
+}
+
 #[test]
 fn tokens_are_picked_as_often_as_the_settings_say() {
     const DRAWS: usize = 20_000;
     let rig = Rig::take();
     let logits = [0.1_f32, 0.4, 0.2, 0.3, 0.0].map(f32::ln);
-    for (temperature, top_k, top_p, weights) in [
-        (0.0, 0, 1.0, [0, 1, 0, 0, 0]),
-        (1.0, 0, 1.0, [1, 4, 2, 3, 0]),
-        (0.5, 0, 1.0, [1, 16, 4, 9, 0]),
-        (1.0, 2, 1.0, [0, 4, 0, 3, 0]),
-        (1.0, 99, 0.75, [0, 4, 2, 3, 0]),
+    for (temperature, top_k, top_p, min_p, weights) in [
+        (0.0, 0, 1.0, 0.0, [0, 1, 0, 0, 0]),
+        (1.0, 0, 1.0, 0.0, [1, 4, 2, 3, 0]),
+        (0.5, 0, 1.0, 0.0, [1, 16, 4, 9, 0]),
+        (1.0, 2, 1.0, 0.0, [0, 4, 0, 3, 0]),
+        (1.0, 99, 0.75, 0.0, [0, 4, 2, 3, 0]),
         // Top-p counts within what top-k has left: 7/9 of it is enough.
-        (1.0, 3, 0.75, [0, 4, 0, 3, 0]),
-        (1.0, 0, 1e-30, [0, 1, 0, 0, 0]),
-        (1e-30, 0, 1.0, [0, 1, 0, 0, 0]),
-        (f32::MAX, 0, 1.0, [1, 1, 1, 1, 0]),
+        (1.0, 3, 0.75, 0.0, [0, 4, 0, 3, 0]),
+        (1.0, 0, 1.0, 0.45, [0, 4, 2, 3, 0]),
+        // Min-p comes after the temperature.
+        (0.5, 0, 1.0, 0.45, [0, 16, 0, 9, 0]),
+        (1.0, 0, 1.0, 1.0, [0, 1, 0, 0, 0]),
+        (1.0, 0, 1e-30, 0.0, [0, 1, 0, 0, 0]),
+        (1e-30, 0, 1.0, 0.0, [0, 1, 0, 0, 0]),
+        (f32::MAX, 0, 1.0, 0.0, [1, 1, 1, 1, 0]),
     ] {
-        let draw = |n: usize| Draw {
-            sampling: Sampling { temperature, top_k, top_p, seed: n as u64 / 100 },
-            position: n % 100,
+        let draw = |n: usize| {
+            Draw::plain(Sampling { temperature, top_k, top_p, min_p, seed: n as u64 / 100 }, n % 100)
         };
         for picks in picks(&rig, &logits, &(0..DRAWS).map(draw).collect::<Vec<_>>()) {
+            let picks = tokens(&picks);
             for (token, weight) in (0..).zip(weights) {
                 let share = picks.iter().filter(|&&pick| pick == Some(token)).count() as f64 / DRAWS as f64;
                 let expected = f64::from(weight) / f64::from(weights.iter().sum::<i32>());
@@ -51,22 +60,66 @@ fn tokens_are_picked_as_often_as_the_settings_say() {
 #[test]
 fn overflowed_logits_give_no_token() {
     let rig = Rig::take();
-    let random = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, seed: 0 };
-    let draws = [Sampling::GREEDY, random].map(|sampling| Draw { sampling, position: 0 });
+    let draws =
+        [Sampling::GREEDY, COSTLIEST].map(|sampling| Draw { logprobs: Some(2), ..Draw::plain(sampling, 0) });
     for logits in [[1.0, f32::NAN, 2.0], [1.0, f32::INFINITY, 2.0], [f32::NEG_INFINITY; 3]] {
         assert_eq!(picks(&rig, &logits, &draws), [[None, None], [None, None]]);
     }
 }
 
-fn draws() -> impl Strategy<Value = Draw> {
+#[test]
+fn penalties_follow_their_definitions() {
+    let rig = Rig::take();
+    // The prompt has token 0, and the output has token 1 once and token 2 twice.
+    let penalised = |repetition, presence, frequency, bias| {
+        Steering::new(Penalties { repetition, presence, frequency }, &[(3, bias)], &[0], &[1, 2, 2])
+    };
+    for (steering, logits, expected) in [
+        (penalised(2.0, 0.0, 0.0, 0.0), [4.0, 4.0, 4.0, 2.1], 3),
+        (penalised(2.0, 0.0, 0.0, 0.0), [4.4, 4.0, 4.0, 2.1], 0),
+        (penalised(2.0, 0.0, 0.0, 0.0), [-1.0, -1.0, -1.0, -1.9], 3),
+        (penalised(1.0, 1.0, 0.0, 0.0), [0.0, 0.9, 0.9, -1.0], 0),
+        (penalised(1.0, 1.0, 0.0, 0.0), [0.0, 0.9, 1.1, -1.0], 2),
+        (penalised(1.0, 0.0, 1.0, 0.0), [0.0, 1.1, 2.0, -1.0], 1),
+        (penalised(1.0, 0.0, 1.0, 0.0), [0.0, 1.1, 2.2, -1.0], 2),
+        (penalised(1.0, 0.0, 0.0, 5.0), [4.9, 0.0, 0.0, 0.0], 3),
+    ] {
+        let draw = Draw { edits: steering.edits(), ..Draw::plain(Sampling::GREEDY, 0) };
+        assert_eq!(
+            picks(&rig, &logits, &[draw]).map(|picks| tokens(&picks)),
+            [[Some(expected)]; 2],
+            "{logits:?}"
+        );
+    }
+}
+
+#[test]
+fn scores_are_the_models_own_whatever_steers_the_pick() {
+    let (rig, shares) = (Rig::take(), [0.1_f32, 0.4, 0.2, 0.3]);
+    let (edits, mask) = ([Edit { token: 2, penalty: 1.0, offset: 9.0 }], Mask::all(4).with(&[1], false));
+    let steered =
+        Draw { edits: &edits, allowed: Some(&mask), logprobs: Some(2), ..Draw::plain(COSTLIEST, 0) };
+    let given = Draw { given: Some(0), logprobs: Some(20), ..Draw::plain(Sampling::GREEDY, 0) };
+    let is = |logprob: f32, token: u32| (logprob.exp() - shares[token as usize]).abs() < 1e-6;
+    for picks in picks(&rig, &shares.map(|share| share.ln() + 3.0), &[steered, given]) {
+        for (pick, (token, top)) in picks.into_iter().zip([(2, &[1, 3][..]), (0, &[1, 3, 2, 0])]) {
+            let (picked, scores) = pick.map(|pick| (pick.token, pick.scores.unwrap())).unwrap();
+            assert!(picked == token && is(scores.logprob, token), "{picked}: {scores:?}");
+            assert!(scores.top.iter().map(|(token, _)| token).eq(top), "{scores:?}");
+            assert!(scores.top.iter().all(|&(token, logprob)| is(logprob, token)), "{scores:?}");
+        }
+    }
+}
+
+/// A draw's settings, its position, the tokens before it, and the tokens that it may not pick.
+fn cases() -> impl Strategy<Value = (Sampling, usize, Vec<u32>, Vec<u32>)> {
     let temperature = prop_oneof![Just(0.0), 0.1..2.0_f32];
-    let top_p = prop_oneof![Just(1.0), 0.01..1.0_f32];
-    (temperature, prop_oneof![Just(0), 1..300_usize], top_p, any::<u64>(), 0..5000_usize).prop_map(
-        |(temperature, top_k, top_p, seed, position)| Draw {
-            sampling: Sampling { temperature, top_k, top_p, seed },
-            position,
-        },
-    )
+    let (top_p, min_p) = (prop_oneof![Just(1.0), 0.01..1.0_f32], prop_oneof![Just(0.0), 0.0..1.0_f32]);
+    let sampling = (temperature, prop_oneof![Just(0), 1..300_usize], top_p, min_p, any::<u64>()).prop_map(
+        |(temperature, top_k, top_p, min_p, seed)| Sampling { temperature, top_k, top_p, min_p, seed },
+    );
+    let some_tokens = || prop_oneof![Just(Vec::new()), vec(0..200_u32, 0..150)];
+    (sampling, 0..5000_usize, some_tokens(), some_tokens())
 }
 
 proptest! {
@@ -76,11 +129,24 @@ proptest! {
     #[test]
     fn a_draw_picks_the_same_token_on_either_device_and_in_any_company(
         logits in vec((-40..40).prop_map(|n| n as f32 / 4.0), 1..200),
-        draws in vec(draws(), 1..8),
+        cases in vec(cases(), 1..8),
     ) {
         let rig = Rig::take();
+        let known = |tokens: &[u32]| tokens.iter().copied().filter(|&id| id > 0 && (id as usize) < logits.len()).collect::<Vec<_>>();
+        let penalties = Penalties { repetition: 2.0, presence: 0.5, frequency: 0.25 };
+        let steers: Vec<_> = cases.iter().map(|(_, _, output, banned)| {
+            let mask = (!banned.is_empty()).then(|| Mask::all(logits.len()).with(&known(banned), false));
+            (Steering::new(penalties, &[], &[], &known(output)), mask)
+        }).collect();
+        let draws: Vec<_> = cases.iter().zip(&steers).map(|(&(sampling, position, ..), (steering, mask))| {
+            Draw { edits: steering.edits(), allowed: mask.as_ref(), ..Draw::plain(sampling, position) }
+        }).collect();
+
         let [on_host, on_card] = picks(&rig, &logits, &draws);
         prop_assert_eq!(&on_host, &on_card);
         prop_assert_eq!(&picks(&rig, &logits, &draws[..1])[1], &on_card[..1]);
+        for (token, draw) in tokens(&on_card).into_iter().zip(&draws) {
+            prop_assert!(draw.allowed.is_none_or(|mask| mask.allows(token.unwrap())));
+        }
     }
 }

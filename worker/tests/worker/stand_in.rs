@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use plimsoll_plan::units::{Bytes, Pages, Tokens};
 use plimsoll_worker::engine::{
     Client, Engine, Event, Lease, Report,
-    batcher::{Job, Progress},
+    job::{Job, Progress},
     runner::Runner,
-    sampling::Sampling,
+    sampling::{Penalties, Picked, Sampling},
 };
 use tokio::sync::mpsc::Receiver;
 
@@ -18,6 +18,8 @@ const TURN: Duration = Duration::from_millis(100);
 pub struct Stream {
     /// Its tokens grow as they are generated.
     pub job: Job,
+    /// The scores of its prompt, if it asked for them, and then of its output.
+    pub picks: Vec<Picked>,
     pub cached: Option<Tokens>,
     pub handed_back: usize,
     accepted: bool,
@@ -37,8 +39,13 @@ impl Stream {
                     self.handed_back += usize::from(std::mem::take(&mut self.accepted));
                     self.events = None;
                 }
-                Event::Progress(Progress::Token(token) | Progress::LastToken(token), cached) => {
-                    self.job.tokens.push(token);
+                Event::Progress(Progress::Scored(picked), _) => {
+                    self.job.unscored -= 1;
+                    self.picks.push(picked);
+                }
+                Event::Progress(Progress::Generated(picked, _), cached) => {
+                    self.job.tokens.push(picked.token);
+                    self.picks.push(picked);
                     self.cached.get_or_insert(cached);
                 }
                 other => panic!("{other:?}"),
@@ -56,7 +63,21 @@ pub struct StandIn {
 /// Prompts with different seeds share no page.
 pub fn job(seed: usize, prompt: usize, output: usize, sampling: Sampling) -> Job {
     let tokens = (0..prompt).map(|at| ((seed + at * (1 + seed / 97) + at * at) % 97) as u32).collect();
-    Job { tokens, max_length: Tokens(prompt + output), stop_tokens: Vec::new(), sampling }
+    Job { sampling, ..rig::plain_job(tokens, output) }
+}
+
+/// The same job with penalties, a bias, a mask and log-probabilities, and the end of its prompt scored.
+pub fn steered(job: Job, vocabulary: usize, scored: usize) -> Job {
+    Job {
+        penalties: Penalties { repetition: 1.3, presence: 0.5, frequency: 0.25 },
+        biases: vec![(7, 1.5)],
+        stop_tokens: vec![2],
+        min_length: job.max_length,
+        logprobs: Some(20),
+        unscored: scored.min(job.tokens.len() - 1),
+        vocabulary,
+        ..job
+    }
 }
 
 impl StandIn {
@@ -66,7 +87,14 @@ impl StandIn {
     }
 
     pub fn add(&mut self, job: Job) {
-        self.streams.push(Stream { job, cached: None, handed_back: 0, accepted: false, events: None });
+        self.streams.push(Stream {
+            job,
+            picks: Vec::new(),
+            cached: None,
+            handed_back: 0,
+            accepted: false,
+            events: None,
+        });
     }
 
     pub fn try_turn(&mut self) -> plimsoll_worker::Result<()> {

@@ -1,6 +1,6 @@
 //! Sampling on the CPU, where libtorch's sort of a whole vocabulary would cost more than the step.
 
-use super::{Draw, Pick, Sampling};
+use super::{Draw, Pick, Picked, Sampling, Scores, likeliest_first};
 
 /// Overwrites `logits`.
 pub fn pick(logits: &mut [f32], draw: &Draw) -> Pick {
@@ -8,6 +8,49 @@ pub fn pick(logits: &mut [f32], draw: &Draw) -> Pick {
     if has_nan || !max.is_finite() {
         return None;
     }
+    let scoring = draw.logprobs.map(|top| (log_softmax(logits, max), top));
+    let token = match draw.given {
+        Some(token) => token,
+        None if draw.edits.is_empty() && draw.allowed.is_none() => sample(logits, max, draw)?,
+        None => {
+            let max = steer(logits, draw)?;
+            sample(logits, max, draw)?
+        }
+    };
+    let scores = scoring
+        .map(|(logprobs, top)| Scores { logprob: logprobs[token as usize], top: best(&logprobs, top) });
+    Some(Picked { token, scores })
+}
+
+fn log_softmax(logits: &[f32], max: f32) -> Vec<f32> {
+    let log_total = logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln() as f32;
+    logits.iter().map(|logit| logit - max - log_total).collect()
+}
+
+fn best(logprobs: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut best: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
+    for entry in (0..).zip(logprobs.iter().copied()) {
+        if best.len() < count || best.last().is_some_and(|last| entry.1 > last.1) {
+            best.insert(best.partition_point(|other| likeliest_first(other, &entry).is_lt()), entry);
+            best.truncate(count);
+        }
+    }
+    best
+}
+
+/// Returns the new largest logit.
+fn steer(logits: &mut [f32], draw: &Draw) -> Option<f32> {
+    for edit in draw.edits {
+        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    }
+    if let Some(allowed) = draw.allowed {
+        let banned = (0..).zip(logits.iter_mut()).filter(|(token, _)| !allowed.allows(*token));
+        banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+    }
+    Some(max_and_nan(logits).0).filter(|max| max.is_finite())
+}
+
+fn sample(logits: &mut [f32], max: f32, draw: &Draw) -> Option<u32> {
     let likeliest = logits.iter().position(|&logit| logit == max)?;
     if draw.sampling.is_greedy() {
         return Some(likeliest as u32);
@@ -15,7 +58,7 @@ pub fn pick(logits: &mut [f32], draw: &Draw) -> Pick {
 
     let weights = logits;
     weights.iter_mut().for_each(|logit| *logit = ((*logit - max) / draw.sampling.temperature).exp());
-    let least = least_weight(weights, &draw.sampling);
+    let least = least_weight(weights, &draw.sampling).max(draw.sampling.min_p);
     let kept = || weights.iter().enumerate().filter(|(_, weight)| **weight >= least);
     let mut remaining = f64::from(draw.uniform()) * total(kept().map(|(_, weight)| weight));
     let picked = kept().find(|(_, weight)| {

@@ -1,0 +1,280 @@
+//! Reads JSON requests as clients write them: null means absent, and a number may be `16.0` or `"16"`.
+//! Every error names its field, and fields that nobody reads are listed.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
+
+use plimsoll_proto::Failure;
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Value, value::RawValue};
+
+const MAX_IGNORED: usize = 32;
+const MAX_NAME_CHARS: usize = 64;
+
+/// Reads the object in `bytes`, which errors call `name`. Also returns the fields that `reader` left alone.
+pub fn read<T>(
+    name: &str,
+    bytes: &[u8],
+    reader: impl FnOnce(&mut Fields) -> Result<T, Failure>,
+) -> Result<(T, Vec<String>), Failure> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let raw = serde_json::from_slice(bytes).map_err(|error| {
+        // Python writes NaN and Infinity, which JSON does not have.
+        let by_field = serde_path_to_error::deserialize::<_, BTreeMap<String, IgnoredAny>>(
+            &mut serde_json::Deserializer::from_slice(bytes),
+        );
+        let field = by_field
+            .err()
+            .map(|error| error.path().to_string())
+            .filter(|path| !matches!(path.as_str(), "." | "?"));
+        Failure::invalid(field.as_deref().unwrap_or(name), format!("is not valid JSON: {error}"))
+    })?;
+    let ignored = RefCell::default();
+    let mut fields = Json { path: name.to_owned(), raw, ignored: &ignored }.object()?;
+    fields.prefix.clear();
+    let value = reader(&mut fields)?;
+    drop(fields);
+    Ok((value, ignored.take().into_iter().collect()))
+}
+
+/// A value that has not been read yet.
+pub struct Json<'a> {
+    path: String,
+    raw: &'a RawValue,
+    ignored: &'a RefCell<BTreeSet<String>>,
+}
+
+/// An object. The fields that are left in it when it is dropped count as ignored.
+pub struct Fields<'a> {
+    prefix: String,
+    entries: BTreeMap<String, &'a RawValue>,
+    ignored: &'a RefCell<BTreeSet<String>>,
+}
+
+impl<'a> Json<'a> {
+    pub fn invalid(&self, problem: impl Into<String>) -> Failure {
+        Failure::invalid(&self.path, problem)
+    }
+
+    pub fn must_be(&self, kind: impl Display) -> Failure {
+        let shown: String = self.raw.get().chars().take(40).collect();
+        let more = if shown.len() < self.raw.get().len() { "…" } else { "" };
+        self.invalid(format!("is {shown}{more}, but must be {kind}"))
+    }
+
+    fn parse<T: Deserialize<'a>>(&self) -> Result<T, Failure> {
+        serde_json::from_str(self.raw.get())
+            .map_err(|error| self.invalid(format!("is not valid JSON: {error}")))
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.raw.get().starts_with('"')
+    }
+
+    pub fn is_list(&self) -> bool {
+        self.raw.get().starts_with('[')
+    }
+
+    pub fn text(&self) -> Result<String, Failure> {
+        if self.is_text() { self.parse() } else { Err(self.must_be("a string")) }
+    }
+
+    /// A JSON document that is given as itself, or in a string.
+    pub fn document(&self) -> Result<String, Failure> {
+        if self.is_text() { self.parse() } else { Ok(self.raw.get().to_owned()) }
+    }
+
+    fn unquoted(&self) -> &str {
+        self.raw.get().trim_matches('"').trim()
+    }
+
+    pub fn flag(&self) -> Result<bool, Failure> {
+        match self.unquoted() {
+            "true" | "True" | "1" => Ok(true),
+            "false" | "False" | "0" => Ok(false),
+            _ => Err(self.must_be("true or false")),
+        }
+    }
+
+    pub fn number(&self) -> Result<f32, Failure> {
+        self.unquoted().parse().map_err(|_| self.must_be("a number"))
+    }
+
+    pub fn whole(&self) -> Result<i128, Failure> {
+        let rounded = || {
+            self.unquoted()
+                .parse()
+                .ok()
+                .filter(|number: &f64| number.fract() == 0.0)
+                .map(|number| number as i128)
+        };
+        self.unquoted().parse().ok().or_else(rounded).ok_or_else(|| self.must_be("a whole number"))
+    }
+
+    pub fn int(&self) -> Result<i32, Failure> {
+        self.whole()?.try_into().map_err(|_| self.must_be("within the range of 32 bits"))
+    }
+
+    /// A number for which anything huge means "no limit".
+    pub fn ceiling(&self) -> Result<i32, Failure> {
+        if self.whole()? > i32::MAX.into() { Ok(i32::MAX) } else { self.int() }
+    }
+
+    pub fn items(&self) -> Result<impl ExactSizeIterator<Item = Json<'a>>, Failure> {
+        let items: Vec<&RawValue> =
+            if self.is_list() { self.parse()? } else { return Err(self.must_be("a list")) };
+        let item =
+            |(index, raw)| Json { path: format!("{}[{index}]", self.path), raw, ignored: self.ignored };
+        Ok(items.into_iter().enumerate().map(item))
+    }
+
+    pub fn list<T>(&self, item: impl Fn(&Json<'a>) -> Result<T, Failure>) -> Result<Vec<T>, Failure> {
+        self.items()?.map(|json| item(&json)).collect()
+    }
+
+    /// The same, but refused unread if it has over `limit` items.
+    pub fn short_list<T>(
+        &self,
+        limit: usize,
+        item: impl Fn(&Json<'a>) -> Result<T, Failure>,
+    ) -> Result<Vec<T>, Failure> {
+        let items = self.items()?;
+        crate::request::at_most(&self.path, items.len(), limit, "items")?;
+        items.map(|json| item(&json)).collect()
+    }
+
+    pub fn object(&self) -> Result<Fields<'a>, Failure> {
+        if !self.raw.get().starts_with('{') {
+            return Err(self.must_be("an object"));
+        }
+        let mut entries: BTreeMap<String, &RawValue> = self.parse()?;
+        entries.retain(|_, raw| raw.get() != "null");
+        Ok(Fields { prefix: format!("{}.", self.path), entries, ignored: self.ignored })
+    }
+
+    /// Whether it is one of the values in `list`, which is JSON without the brackets.
+    pub fn is_among(&self, list: &str) -> bool {
+        let among = |value: Value| {
+            let same =
+                |other: &Value| *other == value || other.is_number() && other.as_f64() == value.as_f64();
+            serde_json::from_str::<Vec<Value>>(&format!("[{list}]")).is_ok_and(|list| list.iter().any(same))
+        };
+        self.raw.get().len() < 256 && self.parse().is_ok_and(among)
+    }
+}
+
+impl<'a> Fields<'a> {
+    pub fn take(&mut self, name: &str) -> Option<Json<'a>> {
+        let raw = self.entries.remove(name)?;
+        Some(Json { path: format!("{}{name}", self.prefix), raw, ignored: self.ignored })
+    }
+
+    pub fn get<T>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&Json<'a>) -> Result<T, Failure>,
+    ) -> Result<Option<T>, Failure> {
+        self.take(name).map(|json| read(&json)).transpose()
+    }
+
+    /// The default if the field is absent.
+    pub fn or_default<T: Default>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&Json<'a>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.get(name, read).map(Option::unwrap_or_default)
+    }
+
+    pub fn need<T>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&Json<'a>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.get(name, read)?.ok_or_else(|| Failure::invalid(format!("{}{name}", self.prefix), "is missing"))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.entries.keys().cloned().collect()
+    }
+
+    /// Refuses each of these fields, unless it has one of the [values](Json::is_among) that ask for nothing.
+    pub fn refuse(&mut self, unsupported: &[(&str, &str)]) -> Result<(), Failure> {
+        let asked = |&(name, neutral): &(&str, &str)| self.take(name).filter(|json| !json.is_among(neutral));
+        unsupported
+            .iter()
+            .find_map(asked)
+            .map_or(Ok(()), |json| Err(json.invalid("is not supported here; leave it out")))
+    }
+}
+
+impl Drop for Fields<'_> {
+    fn drop(&mut self) {
+        let mut ignored = self.ignored.borrow_mut();
+        let room = MAX_IGNORED.saturating_sub(ignored.len());
+        // Without indices, a field that every message has is named once.
+        let prefix = || self.prefix.chars().filter(|letter| !letter.is_ascii_digit());
+        ignored.extend(
+            self.entries
+                .keys()
+                .take(room)
+                .map(|name| prefix().chain(name.chars()).take(MAX_NAME_CHARS).collect()),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count(body: &str) -> Result<Option<i32>, String> {
+        let read = read("body", body.as_bytes(), |fields| fields.get("n", Json::ceiling));
+        read.map(|(count, _)| count).map_err(|failure| failure.to_string())
+    }
+
+    #[test]
+    fn a_number_is_read_in_any_spelling() {
+        for body in [
+            r#"{"n":16}"#,
+            r#"{"n": 16.0}"#,
+            r#"{"n": "16"}"#,
+            r#"{"\u006e": 1.6e1}"#,
+            "\u{feff} {\"n\":\r\n16}\n",
+        ] {
+            assert_eq!(count(body), Ok(Some(16)), "{body}");
+        }
+        assert_eq!([r#"{"n": null}"#, r#"{"n": 1e30}"#].map(count), [Ok(None), Ok(Some(i32::MAX))]);
+    }
+
+    #[test]
+    fn an_error_names_its_field() {
+        for (body, start) in [
+            (r#"{"n": 1.5}"#, "n: is 1.5, but must be a whole number"),
+            (r#"{"a": 1, "n": NaN}"#, "n: is not valid JSON"),
+            (r#"{"n": -Infinity}"#, "n: is not valid JSON"),
+            ("[1]", "body: is [1], but must be an object"),
+            ("", "body: is not valid JSON"),
+            ("n=1", "body: is not valid JSON"),
+            (r#"{"n": 1"#, "body: is not valid JSON"),
+        ] {
+            assert!(count(body).unwrap_err().starts_with(start), "{body}: {:?}", count(body));
+        }
+    }
+
+    #[test]
+    fn unread_fields_are_listed_once_however_deep_they_nest() {
+        let deep = "[".repeat(100_000) + &"]".repeat(100_000);
+        let body = format!(r#"{{"list": [{{"a": 1}}, {{"a": 2, "b": null}}], "deep": {deep}}}"#);
+        let read = read("body", body.as_bytes(), |fields| {
+            fields.need("list", |list| list.list(|item| item.object().map(drop)))
+        });
+        assert_eq!(read.unwrap().1, ["deep", "list[].a"]);
+    }
+}

@@ -1,0 +1,103 @@
+//! Reads Plimsoll's own requests.
+
+use plimsoll_proto::{
+    Failure,
+    v1::{self as proto, ToolMode, constraint, tool_choice},
+};
+
+use crate::request::{Chat, Constraint, Input, Request, Settings, ToolChoice};
+
+pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
+    let settings = Settings {
+        max_tokens: request.max_tokens,
+        min_tokens: request.min_tokens,
+        temperature: request.temperature,
+        top_k: request.top_k,
+        top_p: request.top_p,
+        min_p: request.min_p,
+        repetition_penalty: request.repetition_penalty,
+        presence_penalty: request.presence_penalty,
+        frequency_penalty: request.frequency_penalty,
+        logit_bias: request.logit_bias,
+        seed: request.seed,
+        stop: request.stop,
+        stop_token_ids: request.stop_token_ids,
+        ignore_eos: request.ignore_eos,
+        n: request.n,
+        logprobs: request.logprobs,
+        echo: request.echo,
+    };
+    let chat = Chat {
+        messages: request.messages,
+        tools: request.tools,
+        tool_choice: tool_choice(request.tool_choice)?,
+        one_call_at_most: request.parallel_tool_calls == Some(false),
+        template_variables: request.chat_template_kwargs,
+    };
+    let constraint = request.constraint.and_then(|given| given.kind).map(constraint).transpose()?;
+    let inputs = vec![input(request.prompt, chat, request.token_ids)?];
+    Ok(Request { model: request.model, inputs, settings, constraint })
+}
+
+/// The model's name, and the input.
+pub fn tokenize(request: proto::TokenizeRequest) -> Result<(String, Input), Failure> {
+    let proto::TokenizeRequest { model, prompt, messages, tools, tool_choice: choice, chat_template_kwargs } =
+        request;
+    let chat = Chat {
+        messages,
+        tools,
+        tool_choice: tool_choice(choice)?,
+        one_call_at_most: false,
+        template_variables: chat_template_kwargs,
+    };
+    Ok((model, input(prompt, chat, Vec::new())?))
+}
+
+fn input(prompt: Option<String>, chat: Chat, token_ids: Vec<i32>) -> Result<Input, Failure> {
+    let has_text = prompt.as_ref().is_some_and(|text| !text.is_empty());
+    let for_a_chat = [
+        ("tools", !chat.tools.is_empty()),
+        ("tool_choice", !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None)),
+        ("chat_template_kwargs", !chat.template_variables.is_empty()),
+    ];
+    if let Some((field, _)) = for_a_chat.into_iter().find(|&(_, is_set)| is_set && chat.messages.is_empty()) {
+        return Err(Failure::invalid(field, "goes through the chat template, so it needs `messages`"));
+    }
+    let refuse = |problem| {
+        Failure::invalid("prompt", format!("{problem}; set one of `prompt`, `messages` and `token_ids`"))
+    };
+    match (has_text, !chat.messages.is_empty(), !token_ids.is_empty()) {
+        (_, false, false) => prompt.map(Input::Prompt).ok_or_else(|| refuse("there is no input")),
+        (false, true, false) => Ok(Input::Chat(chat)),
+        (false, false, true) => Ok(Input::TokenIds(token_ids)),
+        _ => Err(refuse("there is more than one input")),
+    }
+}
+
+fn tool_choice(choice: Option<proto::ToolChoice>) -> Result<ToolChoice, Failure> {
+    match choice.and_then(|choice| choice.kind) {
+        None => Ok(ToolChoice::Auto),
+        Some(tool_choice::Kind::Name(name)) => Ok(ToolChoice::Named(name)),
+        Some(tool_choice::Kind::Mode(mode)) => match mode.try_into() {
+            Ok(ToolMode::Unspecified | ToolMode::Auto) => Ok(ToolChoice::Auto),
+            Ok(ToolMode::None) => Ok(ToolChoice::None),
+            Ok(ToolMode::Required) => Ok(ToolChoice::Required),
+            Err(_) => {
+                Err(Failure::invalid("tool_choice.mode", format!("is {mode}, which is not a ToolMode")))
+            }
+        },
+    }
+}
+
+fn constraint(kind: constraint::Kind) -> Result<Constraint, Failure> {
+    match kind {
+        constraint::Kind::JsonSchema(schema) => Ok(Constraint::JsonSchema(schema)),
+        constraint::Kind::JsonObject(true) => Ok(Constraint::JsonObject),
+        constraint::Kind::JsonObject(false) => Err(Failure::invalid(
+            "constraint.json_object",
+            "is false; set it to true, or leave `constraint` out",
+        )),
+        constraint::Kind::Regex(pattern) => Ok(Constraint::Regex(pattern)),
+        constraint::Kind::Choice(choices) => Ok(Constraint::Choice(choices.texts)),
+    }
+}

@@ -1,0 +1,97 @@
+//! Writes Plimsoll's own responses.
+
+use plimsoll_proto::v1::{self as proto, generate_response};
+
+use crate::{
+    scheduler::{Estimate, Verdict},
+    stream::{Event, Finish, FinishReason, Task, Token},
+};
+
+pub fn event(event: Event, task: &Task) -> proto::GenerateResponse {
+    let ids = |tokens: &[Token]| tokens.iter().map(|token| token.id as i32).collect();
+    let event = match event {
+        Event::Start(start) => generate_response::Event::Start(proto::Start {
+            model: task.model.name().to_owned(),
+            prompt_tokens: start.prompt.0 as u32,
+            max_tokens: start.max_tokens.0 as u32,
+            sampling: Some(start.sampling),
+            n: task.settings.choices() as u32,
+            warnings: task.form.warnings.clone(),
+        }),
+        Event::Echo(piece) => generate_response::Event::Echo(proto::Echo {
+            text: piece.text,
+            token_ids: ids(&piece.tokens),
+            logprobs: logprobs(&piece.tokens, task),
+        }),
+        Event::Delta(delta) => generate_response::Event::Delta(proto::Delta {
+            choice: delta.choice as u32,
+            text: delta.text,
+            token_ids: ids(&delta.tokens),
+            logprobs: logprobs(&delta.tokens, task),
+            tool_calls: delta.calls,
+        }),
+        Event::Finish(ending) => generate_response::Event::Finish(finish(ending)),
+    };
+    proto::GenerateResponse { event: Some(event) }
+}
+
+fn logprobs(tokens: &[Token], task: &Task) -> Vec<proto::TokenLogprobs> {
+    let candidate = |id, logprob| proto::Candidate {
+        token_id: id as i32,
+        piece: task.model.vocabulary.piece(id).to_vec(),
+        logprob,
+    };
+    let scored = |token: &Token| proto::TokenLogprobs {
+        token: Some(candidate(token.id, token.logprob())),
+        top: token.top().map(|(id, logprob)| candidate(id, Some(logprob))).collect(),
+    };
+    task.settings.logprobs().map_or(Vec::new(), |_| tokens.iter().map(scored).collect())
+}
+
+fn finish(
+    Finish { choice, reason, prompt, completion, cached, queued, first_token, total }: Finish,
+) -> proto::Finish {
+    let (reason, stop_string) = match reason {
+        FinishReason::StopToken => (proto::FinishReason::StopToken, String::new()),
+        FinishReason::StopString(stop) => (proto::FinishReason::StopString, stop),
+        FinishReason::Complete => (proto::FinishReason::Complete, String::new()),
+        FinishReason::Length => (proto::FinishReason::Length, String::new()),
+    };
+    let [queued, first_token, total] = [queued, first_token, total].map(|time| time.try_into().ok());
+    proto::Finish {
+        choice: choice as u32,
+        reason: reason.into(),
+        stop_string,
+        usage: Some(proto::Usage {
+            prompt_tokens: prompt.0 as u32,
+            completion_tokens: completion.0 as u32,
+            cached_tokens: cached.0 as u32,
+        }),
+        timings: Some(proto::Timings { queued, first_token, total }),
+    }
+}
+
+pub fn estimate(estimate: Estimate) -> proto::EstimateResponse {
+    let (verdict, refusal) = match estimate.verdict {
+        Verdict::RunsNow => (proto::Verdict::RunsNow, None),
+        Verdict::Waits => (proto::Verdict::Waits, None),
+        Verdict::Refused(failure) => {
+            let refusal = proto::Refusal {
+                reason: failure.reason().to_owned(),
+                message: failure.to_string(),
+                metadata: failure.metadata(),
+            };
+            (proto::Verdict::Refused, Some(refusal))
+        }
+    };
+    proto::EstimateResponse {
+        verdict: verdict.into(),
+        refusal,
+        prompt_tokens: estimate.prompt.0 as u32,
+        max_tokens: estimate.max_tokens.0 as u32,
+        max_context_tokens: estimate.max_context.0 as u32,
+        admission_bytes: estimate.admission_bytes.0,
+        max_bytes: estimate.max_bytes.0,
+        requests_waiting: estimate.waiting as u32,
+    }
+}

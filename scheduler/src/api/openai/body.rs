@@ -1,0 +1,53 @@
+//! Reads a request's body, whatever content type it claims.
+
+use std::time::Duration;
+
+use axum::{
+    extract::Request,
+    http::{StatusCode, header},
+};
+use futures::{StreamExt, TryStreamExt};
+use plimsoll_plan::units::Bytes;
+
+use super::error::Error;
+
+/// Most clients read no answer until they have sent everything, so the rest of a refused body is
+/// thrown away for this long.
+const DRAIN: Duration = Duration::from_secs(30);
+
+pub async fn read(call: Request, limit: Bytes) -> Result<Vec<u8>, Error> {
+    let (head, body) = call.into_parts();
+    let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+    let declared = Bytes(header(header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0));
+    let is_compressed = header(header::CONTENT_ENCODING).is_some_and(|coding| {
+        ["gzip", "deflate", "br", "zstd"].iter().any(|name| coding.to_lowercase().contains(name))
+    });
+
+    let (mut chunks, mut body) = (body.into_data_stream(), Vec::new());
+    let refusal = loop {
+        if is_compressed {
+            let message = "the body is compressed; send it without Content-Encoding";
+            break Error::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", message);
+        }
+        if declared.max(Bytes(body.len() as u64)) > limit {
+            let message = format!(
+                "the body is over the limit of {limit} ({} bytes); send less, or raise --max-request-size",
+                limit.0
+            );
+            break Error::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message);
+        }
+        match chunks.try_next().await {
+            Ok(Some(chunk)) => body.extend_from_slice(&chunk),
+            Ok(None) => return Ok(body),
+            Err(error) => {
+                return Err(Error::new(
+                    StatusCode::BAD_REQUEST,
+                    "invalid_body",
+                    format!("the body broke off: {error}"),
+                ));
+            }
+        }
+    };
+    tokio::spawn(tokio::time::timeout(DRAIN, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+    Err(refusal)
+}

@@ -1,0 +1,117 @@
+//! Log-probabilities in OpenAI's two shapes.
+
+use std::borrow::Cow;
+
+use plimsoll_text::Vocabulary;
+use serde::{Serialize, Serializer};
+
+use crate::stream::{Delta, Token};
+
+/// JSON has no infinity, and this is what OpenAI gives instead.
+const LEAST: f32 = -9999.0;
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Logprobs<'a> {
+    Chat {
+        content: Vec<Entry<'a>>,
+        refusal: (),
+    },
+    Text {
+        tokens: Vec<Cow<'a, str>>,
+        token_logprobs: Vec<Option<f32>>,
+        top_logprobs: Vec<Option<Top<'a>>>,
+        text_offset: Vec<usize>,
+    },
+}
+
+#[derive(Serialize)]
+pub struct Entry<'a> {
+    token: Cow<'a, str>,
+    logprob: f32,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Self>>,
+}
+
+/// The likeliest tokens at one position and the one that is there, by name.
+pub struct Top<'a>(&'a Token, &'a Vocabulary);
+
+impl<'a> Logprobs<'a> {
+    pub fn chat(tokens: &[Token], vocabulary: &'a Vocabulary) -> Self {
+        let entry = |id, logprob: f32, top_logprobs| Entry {
+            token: name(vocabulary, id),
+            logprob: logprob.max(LEAST),
+            bytes: vocabulary.piece(id),
+            top_logprobs,
+        };
+        let top = |token: &Token| token.top().map(|(id, logprob)| entry(id, logprob, None)).collect();
+        // The end token is not part of the content.
+        let with_text = tokens.iter().filter(|token| !vocabulary.text(token.id).is_empty());
+        let content = with_text.filter_map(|token| Some(entry(token.id, token.logprob()?, Some(top(token)))));
+        Self::Chat { content: content.collect(), refusal: () }
+    }
+
+    pub fn text(delta: &'a Delta, vocabulary: &'a Vocabulary, offsets: &mut Offsets) -> Self {
+        offsets.text.extend(delta.text.as_bytes());
+        let tokens = || delta.tokens.iter();
+        Self::Text {
+            tokens: tokens().map(|token| name(vocabulary, token.id)).collect(),
+            token_logprobs: tokens().map(|token| Some(token.logprob()?.max(LEAST))).collect(),
+            top_logprobs: tokens().map(|token| token.logprob().map(|_| Top(token, vocabulary))).collect(),
+            text_offset: tokens().map(|token| offsets.pass(vocabulary, token.id)).collect(),
+        }
+    }
+}
+
+impl Serialize for Top<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(token, vocabulary) = *self;
+        let mut named: Vec<(Cow<str>, f32)> = Vec::new();
+        for (id, logprob) in token.top().chain(token.logprob().map(|logprob| (token.id, logprob))) {
+            let name = name(vocabulary, id);
+            // Of two tokens with the same text, the likelier stays.
+            if named.iter().all(|(earlier, _)| *earlier != name) {
+                named.push((name, logprob.max(LEAST)));
+            }
+        }
+        serializer.collect_map(named)
+    }
+}
+
+/// A token that is not whole characters is written as `bytes:\xe6\xb5`.
+fn name(vocabulary: &Vocabulary, id: u32) -> Cow<'_, str> {
+    let bytes = vocabulary.piece(id);
+    let escaped =
+        |_| bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}")).into();
+    str::from_utf8(bytes).map_or_else(escaped, Cow::Borrowed)
+}
+
+/// Where in a choice's text its next token is.
+#[derive(Default)]
+pub struct Offsets {
+    /// It may lag behind the tokens.
+    text: Vec<u8>,
+    bytes: usize,
+    characters: usize,
+}
+
+impl Offsets {
+    /// Returns the token's offset in characters, and moves past it.
+    fn pass(&mut self, vocabulary: &Vocabulary, id: u32) -> usize {
+        let rest = self.text.get(self.bytes..).unwrap_or_default();
+        // A prompt's text lacks what the tokenizer added: special tokens, and SentencePiece's first space.
+        let spelled = match (vocabulary.piece(id), vocabulary.text(id)) {
+            (piece, _) if rest.starts_with(piece) => piece,
+            (_, [b' ', word @ ..]) if self.bytes == 0 && rest.first().is_some_and(|&first| first != b' ') => {
+                word
+            }
+            (_, text) => text,
+        };
+        let continues = |byte: &u8| byte & 0xC0 == 0x80;
+        let offset = self.characters.saturating_sub(usize::from(spelled.first().is_some_and(continues)));
+        self.bytes += spelled.len();
+        self.characters += spelled.iter().filter(|byte| !continues(byte)).count();
+        offset
+    }
+}

@@ -1,0 +1,160 @@
+//! OpenAI's HTTP API.
+
+mod body;
+mod error;
+mod logprobs;
+mod request;
+mod response;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Json, Router,
+    extract::{Path, Request, State},
+    http::{HeaderName, HeaderValue, Uri, header},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use plimsoll_plan::units::Bytes;
+use serde_json::{Value, json};
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+pub use self::error::no_such_route;
+use self::{
+    error::Error,
+    request::{Endpoint, Options},
+};
+use super::{json, pieces::Pieces};
+use crate::{
+    request::{Lane, Model},
+    scheduler::Scheduler,
+};
+
+const IGNORED_FIELDS: HeaderName = HeaderName::from_static("x-plimsoll-ignored-fields");
+const MAX_TOKENS: HeaderName = HeaderName::from_static("x-plimsoll-max-tokens");
+const WARNING: HeaderName = HeaderName::from_static("x-plimsoll-warning");
+/// Proxies allow about 4 KiB for all of a response's headers.
+const MAX_HEADER_BYTES: usize = 2000;
+const NOT_IN_A_NAME: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.').remove(b'[').remove(b']');
+
+#[derive(Clone)]
+struct Api {
+    scheduler: Arc<Scheduler>,
+    max_request: Bytes,
+    started: i64,
+}
+
+pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes, origins: Vec<HeaderValue>) -> Router {
+    let endpoint = |which| post(move |State(api): State<Api>, call: Request| api.generate(which, call));
+    let routes = Router::new()
+        .route("/v1/completions", endpoint(Endpoint::Text))
+        .route("/v1/chat/completions", endpoint(Endpoint::Chat))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .method_not_allowed_fallback(error::no_such_method)
+        .with_state(Api { scheduler, max_request, started: chrono::Utc::now().timestamp() });
+    if origins.is_empty() {
+        return routes;
+    }
+    let allowed =
+        if origins.iter().any(|origin| origin == "*") { AllowOrigin::any() } else { origins.into() };
+    let cors = CorsLayer::new()
+        .allow_origin(allowed)
+        .allow_methods(AllowMethods::mirror_request())
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([IGNORED_FIELDS, MAX_TOKENS, WARNING, header::RETRY_AFTER])
+        .max_age(Duration::from_secs(600));
+    routes.layer(cors)
+}
+
+/// Reads `*`, or an origin as a browser would send it.
+pub fn cors_origin(text: &str) -> Result<HeaderValue, String> {
+    let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let is_origin = origin
+        .parse()
+        .is_ok_and(|uri: Uri| uri.scheme().is_some() && uri.path() == "/" && !origin.contains('*'));
+    let usual_port = if origin.starts_with("https:") { ":443" } else { ":80" };
+    let header = origin
+        .strip_suffix(usual_port)
+        .unwrap_or(&origin)
+        .parse()
+        .ok()
+        .filter(|_| is_origin || origin == "*");
+    header.ok_or_else(|| format!("{text:?} is not an origin; write one like https://app.example.com, or *"))
+}
+
+impl Api {
+    async fn generate(self, endpoint: Endpoint, call: Request) -> Result<Response, Error> {
+        let body = body::read(call, self.max_request).await?;
+        let lane = Lane::for_text(body.len());
+        let parse = move || json::read("body", &body, |fields| request::read(endpoint, fields));
+        let (request, options, ignored) = match self.scheduler.threads.run(lane, parse).await {
+            Ok(((request, options), ignored)) => (Ok(request), options, ignored),
+            Err(failure) => (Err(failure), Options::default(), Vec::new()),
+        };
+
+        let answer = async {
+            let pieces = Pieces::start(self.scheduler.generate(request, None).await?).await?;
+            let facts = [
+                (MAX_TOKENS, pieces.max_tokens.0.to_string()),
+                (WARNING, pieces.task().form.warnings.join("; ")),
+            ];
+            let response = match options.stream {
+                true => response::streamed(endpoint, pieces, options.include_usage),
+                false => response::whole(endpoint, pieces).await?,
+            };
+            Ok(with_headers(response, facts))
+        };
+        let response =
+            answer.await.unwrap_or_else(|failure| Error::from(options.renamed(failure)).into_response());
+        Ok(with_headers(response, [(IGNORED_FIELDS, names(&ignored))]))
+    }
+
+    fn describe(&self, model: &Model) -> Value {
+        let context = self.scheduler.status().workers.iter().map(|worker| worker.max_context_tokens).max();
+        json!({"id": model.name(), "object": "model", "created": self.started, "owned_by": "plimsoll", "max_model_len": context})
+    }
+}
+
+async fn models(State(api): State<Api>) -> Result<Json<Value>, Error> {
+    Ok(Json(json!({"object": "list", "data": [api.describe(&*api.scheduler.model("")?)]})))
+}
+
+async fn model(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>, Error> {
+    Ok(Json(api.describe(&*api.scheduler.model(&name)?)))
+}
+
+/// Empty values are left out.
+fn with_headers(mut response: Response, headers: impl IntoIterator<Item = (HeaderName, String)>) -> Response {
+    let filled = headers.into_iter().filter(|(_, value)| !value.is_empty());
+    response
+        .headers_mut()
+        .extend(filled.filter_map(|(name, value)| Some((name, HeaderValue::try_from(value).ok()?))));
+    response
+}
+
+/// A client chose these names, so they are escaped.
+fn names(fields: &[String]) -> String {
+    let mut room = MAX_HEADER_BYTES;
+    let escaped = fields.iter().map(|name| utf8_percent_encode(name, NOT_IN_A_NAME).to_string());
+    let fitting = escaped.filter(|name| room.checked_sub(name.len() + 2).map(|left| room = left).is_some());
+    fitting.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn origins_are_read_as_people_write_them() {
+        for text in ["https://app.example", " https://App.Example/ ", "https://app.example:443"] {
+            assert_eq!(cors_origin(text).unwrap(), "https://app.example");
+        }
+        assert_eq!(cors_origin("http://localhost:3000").unwrap(), "http://localhost:3000");
+        for text in ["app.example", "https://app.example/chat", "https://*.example", ""] {
+            assert!(cors_origin(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads OpenAI's requests.
+
+use plimsoll_proto::{
+    Failure,
+    v1::{Message, Tool, ToolCall},
+};
+
+use crate::{
+    api::{
+        json::{Fields, Json},
+        settings,
+    },
+    request::{Chat, Input, MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS, Request, Settings, ToolChoice},
+};
+
+/// Each has the values at which it asks for nothing.
+const NOT_IN_A_COMPLETION: [(&str, &str); 3] =
+    [("suffix", r#""""#), ("tools", "[]"), ("add_special_tokens", "true")];
+const NOT_IN_A_CHAT: [(&str, &str); 15] = [
+    ("functions", "[]"),
+    ("function_call", r#""none", "auto""#),
+    ("audio", ""),
+    ("modalities", r#"["text"], []"#),
+    ("prediction", ""),
+    ("store", "false"),
+    ("reasoning_effort", r#""none""#),
+    ("verbosity", r#""medium""#),
+    ("web_search_options", ""),
+    ("echo", "false"),
+    ("chat_template", r#""""#),
+    ("documents", "[]"),
+    ("add_generation_prompt", "true"),
+    ("add_special_tokens", "false"),
+    ("continue_final_message", "false"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Endpoint {
+    Text,
+    Chat,
+}
+
+/// How a request is to be answered.
+#[derive(Default)]
+pub struct Options {
+    pub stream: bool,
+    pub include_usage: bool,
+    /// Fields as gRPC names them, and as this request does.
+    names: Vec<(&'static str, String)>,
+}
+
+impl Options {
+    pub fn renamed(&self, failure: Failure) -> Failure {
+        settings::renamed(failure, &self.names)
+    }
+}
+
+pub fn read(endpoint: Endpoint, fields: &mut Fields) -> Result<(Request, Options), Failure> {
+    let mut names = vec![("token_ids", "prompt".to_owned())];
+    if fields.has("max_completion_tokens") {
+        names.push(("max_tokens", "max_completion_tokens".to_owned()));
+    }
+    let settings = settings::settings(fields)?;
+    let (inputs, settings) = match endpoint {
+        Endpoint::Text => {
+            fields.refuse(&NOT_IN_A_COMPLETION)?;
+            let logprobs = fields.or_default("logprobs", text_logprobs)?;
+            (
+                fields.need("prompt", prompts)?,
+                Settings { logprobs, echo: fields.or_default("echo", Json::flag)?, ..settings },
+            )
+        }
+        Endpoint::Chat => {
+            fields.refuse(&NOT_IN_A_CHAT)?;
+            names.push(("logprobs", "top_logprobs".to_owned()));
+            (vec![Input::Chat(chat(fields)?)], Settings { logprobs: chat_logprobs(fields)?, ..settings })
+        }
+    };
+    let (field, constraint) = settings::constraint(fields)?.unzip();
+    names.extend(field.map(|field| ("constraint", field)));
+    let options = Options {
+        stream: fields.or_default("stream", Json::flag)?,
+        include_usage: fields
+            .or_default("stream_options", |json| json.object()?.or_default("include_usage", Json::flag))?,
+        names,
+    };
+    Ok((Request { model: fields.or_default("model", Json::text)?, inputs, settings, constraint }, options))
+}
+
+fn prompts(json: &Json) -> Result<Vec<Input>, Failure> {
+    let one = |json: &Json| match json.is_list() {
+        true => json.list(Json::int).map(Input::TokenIds),
+        false if json.is_text() => json.text().map(Input::Prompt),
+        false => Err(json.must_be("a string or a list of token ids")),
+    };
+    let is_several =
+        json.is_list() && json.items()?.next().is_some_and(|first| first.is_text() || first.is_list());
+    if is_several { json.short_list(MAX_PROMPTS, one) } else { Ok(vec![one(json)?]) }
+}
+
+fn text_logprobs(json: &Json) -> Result<Option<i32>, Failure> {
+    if json.is_among("true, false") { Ok(json.flag()?.then_some(0)) } else { json.int().map(Some) }
+}
+
+fn chat_logprobs(fields: &mut Fields) -> Result<Option<i32>, Failure> {
+    match (fields.or_default("logprobs", Json::flag)?, fields.or_default("top_logprobs", Json::int)?) {
+        (true, top) => Ok(Some(top)),
+        (false, 0) => Ok(None),
+        (false, _) => Err(Failure::invalid("top_logprobs", "needs `logprobs` to be true")),
+    }
+}
+
+fn chat(fields: &mut Fields) -> Result<Chat, Failure> {
+    Ok(Chat {
+        messages: fields.need("messages", |list| list.short_list(MAX_MESSAGES, message))?,
+        tools: fields.or_default("tools", |list| list.short_list(MAX_TOOLS, tool))?,
+        tool_choice: fields.or_default("tool_choice", tool_choice)?,
+        one_call_at_most: fields.get("parallel_tool_calls", Json::flag)? == Some(false),
+        template_variables: fields.or_default("chat_template_kwargs", Json::document)?,
+    })
+}
+
+fn message(json: &Json) -> Result<Message, Failure> {
+    let mut fields = json.object()?;
+    fields.refuse(&[("function_call", ""), ("audio", "")])?;
+    let role = fields.need("role", Json::text)?;
+    Ok(Message {
+        content: match role.as_str() {
+            "assistant" | "tool" => fields.or_default("content", content)?,
+            _ => fields.need("content", content)?,
+        },
+        role,
+        name: fields.or_default("name", Json::text)?,
+        tool_calls: fields.or_default("tool_calls", |list| list.list(tool_call))?,
+        tool_call_id: fields.or_default("tool_call_id", Json::text)?,
+    })
+}
+
+fn content(json: &Json) -> Result<String, Failure> {
+    let part = |json: &Json| {
+        if json.is_text() {
+            return json.text();
+        }
+        let mut part = json.object()?;
+        match part.get("type", Json::text)?.as_deref().unwrap_or("text") {
+            "text" | "input_text" | "output_text" => part.need("text", Json::text),
+            "refusal" => part.need("refusal", Json::text),
+            kind => Err(json.invalid(format!("has the type {kind:?}, but only text is supported"))),
+        }
+    };
+    match json.is_list() {
+        true => Ok(json.list(part)?.join("\n")),
+        false if json.is_text() => json.text(),
+        false => Err(json.must_be("a string or a list of parts")),
+    }
+}
+
+/// The `function` of a tool, a call or a choice, which is the only type of each that there is here.
+fn function<'a>(fields: &mut Fields<'a>) -> Result<Fields<'a>, Failure> {
+    match fields.take("type") {
+        Some(kind) if !kind.is_among(r#""function""#) => {
+            Err(kind.must_be("\"function\"; no other type is supported"))
+        }
+        _ => fields.need("function", Json::object),
+    }
+}
+
+fn tool(json: &Json) -> Result<Tool, Failure> {
+    let mut function = function(&mut json.object()?)?;
+    Ok(Tool {
+        name: function.need("name", Json::text)?,
+        description: function.or_default("description", Json::text)?,
+        parameters: function.or_default("parameters", Json::document)?,
+        strict: function.or_default("strict", Json::flag)?,
+    })
+}
+
+fn tool_call(json: &Json) -> Result<ToolCall, Failure> {
+    let mut call = json.object()?;
+    let mut function = function(&mut call)?;
+    Ok(ToolCall {
+        id: call.or_default("id", Json::text)?,
+        name: function.need("name", Json::text)?,
+        arguments: function.or_default("arguments", Json::document)?,
+    })
+}
+
+fn tool_choice(json: &Json) -> Result<ToolChoice, Failure> {
+    if !json.is_text() {
+        return function(&mut json.object()?)?.need("name", Json::text).map(ToolChoice::Named);
+    }
+    match json.text()?.as_str() {
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" | "any" => Ok(ToolChoice::Required),
+        _ => {
+            Err(json
+                .must_be(r#""auto", "none", "required" or {"type": "function", "function": {"name": …}}"#))
+        }
+    }
+}

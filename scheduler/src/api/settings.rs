@@ -1,0 +1,155 @@
+//! Sampling settings and constraints in JSON, under the names that OpenAI's and vLLM's clients use.
+
+use std::collections::HashMap;
+
+use plimsoll_proto::Failure;
+
+use super::json::{Fields, Json};
+use crate::request::{Constraint, Settings};
+
+/// Settings of other servers that would change the answer, each with the values at which it would not.
+const UNSUPPORTED: [(&str, &str); 15] = [
+    ("use_beam_search", "false"),
+    ("length_penalty", "1"),
+    ("typical_p", "1"),
+    ("mirostat", "0"),
+    ("bad_words", "[]"),
+    ("allowed_token_ids", ""),
+    ("logits_processors", "[]"),
+    ("prompt_logprobs", ""),
+    ("truncate_prompt_tokens", ""),
+    ("skip_special_tokens", "true"),
+    ("include_stop_str_in_output", "false"),
+    ("grammar", r#""""#),
+    ("guided_grammar", r#""""#),
+    ("structural_tag", ""),
+    ("prompt_embeds", ""),
+];
+
+/// All but `logprobs` and `echo`, whose form differs between APIs.
+pub fn settings(fields: &mut Fields) -> Result<Settings, Failure> {
+    let n = fields.get("n", Json::int)?;
+    fields.refuse(&UNSUPPORTED)?;
+    fields.refuse(&[("best_of", &format!("1, {}", n.unwrap_or(1)))])?;
+    let max_tokens = fields.get("max_tokens", Json::ceiling)?;
+    Ok(Settings {
+        max_tokens: fields.get("max_completion_tokens", Json::ceiling)?.or(max_tokens),
+        min_tokens: fields.get("min_tokens", Json::ceiling)?,
+        temperature: fields.get("temperature", Json::number)?,
+        top_k: fields.get("top_k", Json::ceiling)?,
+        top_p: fields.get("top_p", Json::number)?,
+        min_p: fields.get("min_p", Json::number)?,
+        repetition_penalty: fields.get("repetition_penalty", Json::number)?,
+        presence_penalty: fields.get("presence_penalty", Json::number)?,
+        frequency_penalty: fields.get("frequency_penalty", Json::number)?,
+        logit_bias: fields.or_default("logit_bias", biases)?,
+        seed: fields.or_default("seed", seed)?,
+        stop: fields.or_default("stop", stop)?,
+        stop_token_ids: fields.or_default("stop_token_ids", |ids| ids.list(Json::int))?,
+        ignore_eos: fields.or_default("ignore_eos", Json::flag)?,
+        n,
+        logprobs: None,
+        echo: false,
+    })
+}
+
+fn biases(json: &Json) -> Result<HashMap<i32, f32>, Failure> {
+    // PHP and Lua write an empty map so.
+    if json.is_among("[]") {
+        return Ok(HashMap::new());
+    }
+    let mut fields = json.object()?;
+    let names = fields.names();
+    let bias = |name: String| {
+        let id = name
+            .trim()
+            .parse()
+            .map_err(|_| json.invalid(format!("has the key {name:?}, which is not a token id")))?;
+        Ok((id, fields.need(&name, Json::number)?))
+    };
+    names.into_iter().map(bias).collect()
+}
+
+/// Clients use -1 for a random seed.
+fn seed(json: &Json) -> Result<Option<u64>, Failure> {
+    match json.whole()? {
+        -1 => Ok(None),
+        seed if (i64::MIN.into()..=u64::MAX.into()).contains(&seed) => Ok(Some(seed as u64)),
+        _ => Err(json.must_be("within the range of 64 bits")),
+    }
+}
+
+fn stop(json: &Json) -> Result<Vec<String>, Failure> {
+    if json.is_list() {
+        return json.list(Json::text);
+    }
+    Ok(Some(json.text()?).filter(|stop| !stop.is_empty()).into_iter().collect())
+}
+
+/// A constraint, and the field that gave it.
+pub fn constraint(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Failure> {
+    let mut found = by_kind(fields, "guided_")?;
+    if let Some(mut nested) = fields.get("structured_outputs", Json::object)? {
+        nested.refuse(&UNSUPPORTED)?;
+        found.extend(
+            by_kind(&mut nested, "")?
+                .into_iter()
+                .map(|(name, kind)| (format!("structured_outputs.{name}"), kind)),
+        );
+    }
+    found.extend(
+        fields
+            .or_default("response_format", response_format)?
+            .map(|kind| ("response_format".to_owned(), kind)),
+    );
+    match &found[..] {
+        [(first, _), (second, _), ..] => {
+            Err(Failure::invalid(first, format!("cannot go with `{second}`; set one of them")))
+        }
+        _ => Ok(found.pop()),
+    }
+}
+
+fn by_kind(fields: &mut Fields, prefix: &str) -> Result<Vec<(String, Constraint)>, Failure> {
+    let [schema, regex, choice, object] =
+        ["json", "regex", "choice", "json_object"].map(|kind| format!("{prefix}{kind}"));
+    let kinds = [
+        fields.get(&schema, Json::document)?.map(Constraint::JsonSchema),
+        fields.get(&regex, Json::text)?.map(Constraint::Regex),
+        fields.get(&choice, |texts| texts.list(Json::text))?.map(Constraint::Choice),
+        fields.or_default(&object, Json::flag)?.then_some(Constraint::JsonObject),
+    ];
+    Ok([schema, regex, choice, object]
+        .into_iter()
+        .zip(kinds)
+        .filter_map(|(name, kind)| Some((name, kind?)))
+        .collect())
+}
+
+fn response_format(json: &Json) -> Result<Option<Constraint>, Failure> {
+    let mut format = json.object()?;
+    let kind = format.need("type", Json::text)?;
+    // llama.cpp's clients put the schema beside the type.
+    let beside = format.get("schema", Json::document)?.map(Constraint::JsonSchema);
+    match (kind.as_str(), beside) {
+        ("text", None) => Ok(None),
+        ("json_object" | "json_schema", Some(schema)) => Ok(Some(schema)),
+        ("json_object", None) => Ok(Some(Constraint::JsonObject)),
+        ("json_schema", None) => {
+            let mut named = format.need("json_schema", Json::object)?;
+            // The name is only a label, and every schema is enforced.
+            let _ = (named.take("name"), named.take("strict"));
+            Ok(Some(Constraint::JsonSchema(named.need("schema", Json::document)?)))
+        }
+        _ => Err(json.invalid(format!(
+            "has the type {kind:?}, but must have json_schema, json_object, or text and no schema"
+        ))),
+    }
+}
+
+/// Puts the name that the client used in place of the one that gRPC has.
+pub fn renamed(failure: Failure, names: &[(&str, String)]) -> Failure {
+    let Failure::InvalidField { field, problem } = failure else { return failure };
+    let renamed = names.iter().find_map(|(from, to)| Some(format!("{to}{}", field.strip_prefix(from)?)));
+    Failure::invalid(renamed.unwrap_or(field), problem)
+}

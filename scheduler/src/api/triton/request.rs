@@ -1,0 +1,161 @@
+//! Reads Triton's requests.
+
+use std::collections::HashMap;
+
+use plimsoll_proto::{
+    Failure,
+    kserve::{
+        InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
+        model_infer_request::InferInputTensor,
+    },
+};
+use serde_json::{Map, Value};
+
+use super::{
+    check_version,
+    tensors::{EXCLUDE_INPUT, INPUTS, OUTPUTS, SAMPLING, STREAM, SWITCHES, TEXT_INPUT, TEXT_OUTPUT, Tensor},
+};
+use crate::{
+    api::{json, settings},
+    request::{Input, Request, Settings},
+};
+
+/// How a request is to be answered.
+#[derive(Default)]
+pub struct Options {
+    pub id: String,
+    pub stream: bool,
+    pub outputs: Vec<Tensor>,
+    /// Whether the final response is to be one without tensors.
+    pub empty_final: bool,
+    pub ignored: Vec<String>,
+    /// Fields as Plimsoll's own service names them, and as this request does.
+    names: Vec<(&'static str, String)>,
+}
+
+impl Options {
+    pub fn renamed(&self, failure: Failure) -> Failure {
+        settings::renamed(failure, &self.names)
+    }
+}
+
+pub fn read(call: ModelInferRequest, on_a_stream: bool) -> Result<(Request, Options), Failure> {
+    check_version(&call.model_version)?;
+    let inputs = Inputs::read(&call)?;
+    let stream = inputs.flag(STREAM) == Some(true);
+    if stream && !on_a_stream {
+        return Err(Failure::invalid(
+            STREAM.name,
+            "is true, but ModelInfer gives one response; use ModelStreamInfer",
+        ));
+    }
+    let prompt = inputs.text(TEXT_INPUT)?.ok_or_else(|| Failure::invalid(TEXT_INPUT.name, "is missing"))?;
+
+    // Settings come in the tensor, or else as the request's parameters.
+    let mut parameters: Map<_, _> =
+        call.parameters.iter().map(|(name, value)| (name.clone(), to_json(value))).collect();
+    let empty_final =
+        parameters.remove("triton_enable_empty_final_response").is_some_and(|value| value == true);
+    let (text, unread) = match inputs.text(SAMPLING)?.filter(|text| !text.trim().is_empty()) {
+        Some(text) => (text.to_owned(), Value::Object(parameters)),
+        None => (Value::Object(parameters).to_string(), Value::Object(Map::new())),
+    };
+    let ((settings, constraint), mut ignored) = json::read(SAMPLING.name, text.as_bytes(), |fields| {
+        fields.refuse(&[("logprobs", "false"), ("echo", "false"), ("lora_name", r#""""#)])?;
+        Ok((settings::settings(fields)?, settings::constraint(fields)?))
+    })?;
+    ignored.extend(json::read("parameters", unread.to_string().as_bytes(), |_| Ok(()))?.1);
+
+    let (field, constraint) = constraint.unzip();
+    let names = [("prompt", TEXT_INPUT.name.to_owned())]
+        .into_iter()
+        .chain(field.map(|field| ("constraint", field)))
+        .collect();
+    let settings = Settings { echo: inputs.flag(EXCLUDE_INPUT) == Some(false), ..settings };
+    let (outputs, inputs) = (outputs(&call, &inputs)?, vec![Input::Prompt(prompt.to_owned())]);
+    let options = Options { id: call.id, stream, outputs, empty_final, ignored, names };
+    Ok((Request { model: call.model_name, inputs, settings, constraint }, options))
+}
+
+fn outputs(call: &ModelInferRequest, inputs: &Inputs) -> Result<Vec<Tensor>, Failure> {
+    let mut wanted = call
+        .outputs
+        .iter()
+        .map(|output| known("outputs", &output.name, &OUTPUTS))
+        .collect::<Result<Vec<_>, _>>()?;
+    if wanted.is_empty() {
+        wanted.push(TEXT_OUTPUT);
+    }
+    wanted.extend(
+        SWITCHES.iter().filter(|(switch, _)| inputs.flag(*switch) == Some(true)).map(|(_, output)| output),
+    );
+    Ok(OUTPUTS.into_iter().filter(|output| wanted.contains(output)).collect())
+}
+
+fn known(field: &str, name: &str, tensors: &[Tensor]) -> Result<Tensor, Failure> {
+    tensors.iter().copied().find(|tensor| tensor.name == name).ok_or_else(|| {
+        let names: Vec<_> = tensors.iter().map(|tensor| tensor.name).collect();
+        Failure::invalid(field, format!("the model has {}, and not {name:?}", names.join(", ")))
+    })
+}
+
+fn to_json(parameter: &InferParameter) -> Value {
+    match &parameter.parameter_choice {
+        Some(ParameterChoice::BoolParam(value)) => (*value).into(),
+        Some(ParameterChoice::Int64Param(value)) => (*value).into(),
+        Some(ParameterChoice::Uint64Param(value)) => (*value).into(),
+        // As text, a NaN is refused by name instead of becoming null.
+        Some(ParameterChoice::DoubleParam(value)) => value.to_string().into(),
+        Some(ParameterChoice::StringParam(value)) => value.as_str().into(),
+        None => Value::Null,
+    }
+}
+
+/// The one element of each input.
+struct Inputs<'a>(HashMap<&'static str, &'a [u8]>);
+
+impl<'a> Inputs<'a> {
+    fn read(call: &'a ModelInferRequest) -> Result<Self, Failure> {
+        let mut elements = HashMap::new();
+        for (index, input) in call.inputs.iter().enumerate() {
+            let tensor = known("inputs", &input.name, &INPUTS)?;
+            let refuse = |problem: String| Failure::invalid(tensor.name, problem);
+            if input.datatype != tensor.datatype() {
+                return Err(refuse(format!("must be {}, and not {:?}", tensor.datatype(), input.datatype)));
+            }
+            let element = only_element(input, call.raw_input_contents.get(index));
+            let element = element.ok_or_else(|| {
+                refuse("must have exactly one element; send one request for each prompt".to_owned())
+            })?;
+            if elements.insert(tensor.name, element).is_some() {
+                return Err(refuse("is given twice".to_owned()));
+            }
+        }
+        Ok(Self(elements))
+    }
+
+    fn flag(&self, tensor: Tensor) -> Option<bool> {
+        self.0.get(tensor.name).map(|element| *element != [0])
+    }
+
+    fn text(&self, tensor: Tensor) -> Result<Option<&'a str>, Failure> {
+        let text = self.0.get(tensor.name).map(|element| str::from_utf8(element)).transpose();
+        text.map_err(|error| Failure::invalid(tensor.name, format!("is not UTF-8: {error}")))
+    }
+}
+
+fn only_element<'a>(input: &'a InferInputTensor, raw: Option<&'a Vec<u8>>) -> Option<&'a [u8]> {
+    let contents = input.contents.as_ref().map(|given| (&given.bool_contents[..], &given.bytes_contents[..]));
+    let element: &[u8] = match (input.datatype == "BOOL", raw, contents) {
+        (true, Some(raw), _) if raw.len() == 1 => raw,
+        (false, Some(raw), _) => {
+            let (length, element) = raw.split_first_chunk()?;
+            (u32::from_le_bytes(*length) as usize == element.len()).then_some(element)?
+        }
+        (true, None, Some(([true], _))) => &[1],
+        (true, None, Some(([false], _))) => &[0],
+        (false, None, Some((_, [element]))) => element,
+        _ => return None,
+    };
+    input.shape.iter().all(|&size| size == 1).then_some(element)
+}

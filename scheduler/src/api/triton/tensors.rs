@@ -1,0 +1,85 @@
+//! The tensors that the model takes and gives.
+
+use plimsoll_proto::kserve::{self as proto, DataType, model_metadata_response::TensorMetadata};
+
+use super::{PLATFORM, VERSION};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Tensor {
+    pub name: &'static str,
+    kind: DataType,
+}
+
+const fn tensor(name: &'static str, kind: DataType) -> Tensor {
+    Tensor { name, kind }
+}
+
+pub const TEXT_INPUT: Tensor = tensor("text_input", DataType::TypeString);
+pub const STREAM: Tensor = tensor("stream", DataType::TypeBool);
+pub const SAMPLING: Tensor = tensor("sampling_parameters", DataType::TypeString);
+pub const EXCLUDE_INPUT: Tensor = tensor("exclude_input_in_output", DataType::TypeBool);
+pub const TEXT_OUTPUT: Tensor = tensor("text_output", DataType::TypeString);
+pub const FINISH_REASON: Tensor = tensor("finish_reason", DataType::TypeString);
+pub const INPUT_TOKENS: Tensor = tensor("num_input_tokens", DataType::TypeUint32);
+pub const OUTPUT_TOKENS: Tensor = tensor("num_output_tokens", DataType::TypeUint32);
+
+/// Inputs that each ask for one more output.
+pub const SWITCHES: [(Tensor, Tensor); 3] = [
+    (tensor("return_finish_reason", DataType::TypeBool), FINISH_REASON),
+    (tensor("return_num_input_tokens", DataType::TypeBool), INPUT_TOKENS),
+    (tensor("return_num_output_tokens", DataType::TypeBool), OUTPUT_TOKENS),
+];
+pub const INPUTS: [Tensor; 7] =
+    [TEXT_INPUT, STREAM, SAMPLING, EXCLUDE_INPUT, SWITCHES[0].0, SWITCHES[1].0, SWITCHES[2].0];
+pub const OUTPUTS: [Tensor; 4] = [TEXT_OUTPUT, FINISH_REASON, INPUT_TOKENS, OUTPUT_TOKENS];
+
+impl Tensor {
+    pub fn datatype(self) -> &'static str {
+        match self.kind {
+            DataType::TypeBool => "BOOL",
+            DataType::TypeUint32 => "UINT32",
+            DataType::TypeString | DataType::TypeInvalid => "BYTES",
+        }
+    }
+
+    /// -1 is one for each choice.
+    fn shape(self) -> Vec<i64> {
+        vec![if INPUTS.contains(&self) || self == INPUT_TOKENS { 1 } else { -1 }]
+    }
+}
+
+pub fn metadata(name: String) -> proto::ModelMetadataResponse {
+    let describe = |tensor: Tensor| TensorMetadata {
+        name: tensor.name.to_owned(),
+        datatype: tensor.datatype().to_owned(),
+        shape: tensor.shape(),
+    };
+    proto::ModelMetadataResponse {
+        name,
+        versions: vec![VERSION.to_owned()],
+        platform: PLATFORM.to_owned(),
+        inputs: INPUTS.map(describe).into(),
+        outputs: OUTPUTS.map(describe).into(),
+    }
+}
+
+pub fn config(name: String) -> proto::ModelConfig {
+    let input = |tensor: Tensor| proto::ModelInput {
+        name: tensor.name.to_owned(),
+        data_type: tensor.kind.into(),
+        dims: tensor.shape(),
+        optional: tensor != TEXT_INPUT,
+    };
+    let output = |tensor: Tensor| proto::ModelOutput {
+        name: tensor.name.to_owned(),
+        data_type: tensor.kind.into(),
+        dims: tensor.shape(),
+    };
+    proto::ModelConfig {
+        name,
+        platform: PLATFORM.to_owned(),
+        input: INPUTS.map(input).into(),
+        output: OUTPUTS.map(output).into(),
+        model_transaction_policy: Some(proto::ModelTransactionPolicy { decoupled: true }),
+    }
+}

@@ -1,0 +1,129 @@
+//! A conversation, and the variables that a chat template gets for it.
+
+use std::mem;
+
+use plimsoll_proto::{
+    Failure,
+    v1::{Message, Tool, ToolCall},
+};
+use serde_json::{Map, Value, json};
+
+use super::{
+    ToolChoice,
+    controls::Controls,
+    limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, at_most},
+    template::{ChatTemplate, Habits},
+    tools,
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    pub one_call_at_most: bool,
+    /// A JSON object, or empty.
+    pub template_variables: String,
+}
+
+impl Chat {
+    pub(super) fn size(&self) -> usize {
+        // A template adds some text to each.
+        let message =
+            |message: &Message| 32 + message.role.len() + message.content.len() + message.name.len();
+        self.messages.iter().map(message).sum::<usize>() + self.json_bytes()
+    }
+
+    fn json_bytes(&self) -> usize {
+        let calls = self.messages.iter().flat_map(|message| &message.tool_calls);
+        let calls = calls.map(|call| 64 + call.id.len() + call.name.len() + call.arguments.len());
+        let tools = self.tools.iter().map(|tool| tool.description.len() + tool.parameters.len());
+        calls.chain(tools).sum::<usize>() + self.template_variables.len()
+    }
+
+    /// Whether the model is to be told of tools.
+    pub(super) fn offers_tools(&self) -> bool {
+        !self.tools.is_empty() && self.tool_choice != ToolChoice::None
+    }
+
+    /// The template's text, with [guards](super::controls) in all that the client wrote.
+    pub(super) fn render(&self, template: &ChatTemplate, controls: &Controls) -> Result<String, Failure> {
+        if self.messages.is_empty() {
+            return Err(Failure::invalid("messages", "is empty, so there is nothing to answer"));
+        }
+        at_most("messages", self.messages.len(), MAX_MESSAGES, "messages")?;
+        let unit = "bytes of tools, tool calls and template variables";
+        at_most("messages", self.json_bytes(), MAX_CHAT_JSON_BYTES, unit)?;
+
+        let guard = |value| guarded(value, controls);
+        let message =
+            |(index, message)| describe(&format!("messages[{index}]"), message, &template.habits).map(guard);
+        let messages = self.messages.iter().enumerate().map(message).collect::<Result<_, _>>()?;
+        let tools = tools::describe(self)?;
+        let variables = object("chat_template_kwargs", &self.template_variables)?;
+        if let Some(name) = ["messages", "tools"].into_iter().find(|name| variables.contains_key(*name)) {
+            return Err(Failure::invalid(
+                "chat_template_kwargs",
+                format!("cannot set `{name}`; use the request's field"),
+            ));
+        }
+        let variables = variables.into_iter().map(|(name, value)| (name, guard(value))).collect();
+        template.render(messages, if self.offers_tools() { guard(tools) } else { Value::Null }, variables)
+    }
+}
+
+/// A message as `transformers` takes it. Templates test for keys, so those without a value are left out.
+fn describe(field: &str, message: &Message, habits: &Habits) -> Result<Value, Failure> {
+    let role = match message.role.as_str() {
+        "" => {
+            return Err(Failure::invalid(
+                format!("{field}.role"),
+                "is empty; set it to a role such as \"user\"",
+            ));
+        }
+        "developer" if !habits.knows_developer => "system",
+        role => role,
+    };
+    let mut described = json!({"role": role, "content": message.content});
+    for (key, value) in [("name", &message.name), ("tool_call_id", &message.tool_call_id)] {
+        if !value.is_empty() {
+            described[key] = value.as_str().into();
+        }
+    }
+    if message.tool_calls.is_empty() {
+        return Ok(described);
+    }
+    if habits.drops_calls {
+        let problem = "the model's chat template would leave them out; put them in `content`";
+        return Err(Failure::invalid(format!("{field}.tool_calls"), problem));
+    }
+    let call = |(index, ToolCall { id, name, arguments }): (usize, &ToolCall)| {
+        let arguments = object(&format!("{field}.tool_calls[{index}].arguments"), arguments)?;
+        Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+    };
+    described["tool_calls"] =
+        message.tool_calls.iter().enumerate().map(call).collect::<Result<_, Failure>>()?;
+    Ok(described)
+}
+
+/// A JSON object, which is empty if `text` is.
+fn object(field: &str, text: &str) -> Result<Map<String, Value>, Failure> {
+    if text.trim().is_empty() {
+        return Ok(Map::new());
+    }
+    serde_json::from_str(text)
+        .map_err(|error| Failure::invalid(field, format!("must be a JSON object: {error}")))
+}
+
+fn guarded(mut value: Value, controls: &Controls) -> Value {
+    match &mut value {
+        Value::String(text) => *text = controls.guard(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| *item = guarded(item.take(), controls)),
+        Value::Object(entries) => {
+            let guard = |(key, item): (String, Value)| (controls.guard(&key), guarded(item, controls));
+            *entries = mem::take(entries).into_iter().map(guard).collect();
+        }
+        _ => {}
+    }
+    value
+}

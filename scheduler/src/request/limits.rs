@@ -1,0 +1,40 @@
+//! How large the parts of a request may be. `docs/api.md` lists the same numbers.
+
+use plimsoll_proto::Failure;
+
+use super::{CheckedSettings, Prompt};
+
+pub const MAX_STOP_STRINGS: usize = 64;
+pub const MAX_STOP_STRING_BYTES: usize = 1024;
+pub const MAX_STOP_TOKENS: usize = 1024;
+pub const MAX_BIASES: usize = 4096;
+pub const MAX_CHOICES: usize = 128;
+/// The prompts of one request, each counted once for each choice.
+pub const MAX_PROMPTS: usize = 1024;
+pub const MAX_MESSAGES: usize = 10_000;
+pub const MAX_TOOLS: usize = 512;
+pub const MAX_TOOL_NAME_BYTES: usize = 128;
+/// A schema, a pattern, or a list of choices.
+pub const MAX_CONSTRAINT_BYTES: usize = 256 << 10;
+pub const MAX_SCHEMA_DEPTH: usize = 64;
+/// Tools, earlier calls and template variables together. Parsed, JSON can take 40 times its size.
+pub const MAX_CHAT_JSON_BYTES: usize = 4 << 20;
+/// Tokens and their alternatives. It lets a prompt of 131,072 tokens have 20 of those.
+const MAX_ECHOED_TOKENS: usize = 3_000_000;
+
+pub fn at_most(field: &str, count: usize, limit: usize, unit: &str) -> Result<(), Failure> {
+    if count > limit {
+        return Err(Failure::invalid(field, format!("has {count} {unit}, but the limit is {limit}")));
+    }
+    Ok(())
+}
+
+/// The limits on what prompts and settings multiply to.
+pub fn check_batch(prompts: &[Prompt], settings: &CheckedSettings) -> Result<(), Failure> {
+    let n = settings.choices();
+    at_most("n", prompts.len() * n, MAX_PROMPTS, "choices over all prompts")?;
+    let echoed: usize =
+        prompts.iter().filter(|prompt| prompt.echo.is_some()).map(|prompt| prompt.ids.len()).sum();
+    let each = 1 + settings.logprobs().unwrap_or(0) as usize;
+    at_most("echo", echoed * n * each, MAX_ECHOED_TOKENS, "tokens and alternatives to send back")
+}

@@ -1,0 +1,196 @@
+//! How a request's tokens are picked, and when they end.
+
+use std::{collections::HashMap, fmt::Display, ops::RangeInclusive};
+
+use plimsoll_plan::{text::REPETITION_PENALTIES, units::Tokens};
+use plimsoll_proto::{Failure, MAX_LOGPROBS, v1::Sampling};
+
+use super::{
+    Model,
+    limits::{MAX_BIASES, MAX_CHOICES, MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, at_most},
+};
+
+/// A request's settings as the client gave them.
+#[derive(Debug, Clone, Default)]
+pub struct Settings {
+    pub max_tokens: Option<i32>,
+    pub min_tokens: Option<i32>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<i32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub logit_bias: HashMap<i32, f32>,
+    pub seed: Option<u64>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<i32>,
+    pub ignore_eos: bool,
+    pub n: Option<i32>,
+    pub logprobs: Option<i32>,
+    pub echo: bool,
+}
+
+/// Settings that have been checked, with the model's defaults filled in.
+#[derive(Debug)]
+pub struct CheckedSettings {
+    max_tokens: Tokens,
+    min_tokens: Tokens,
+    sampling: Sampling,
+    seed: Option<u64>,
+    logit_bias: HashMap<u32, f32>,
+    stop_strings: Vec<String>,
+    stop_tokens: Vec<u32>,
+    choices: usize,
+    logprobs: Option<u32>,
+    echo: bool,
+}
+
+impl Settings {
+    pub fn check(self, model: &Model) -> Result<CheckedSettings, Failure> {
+        let least = i32::from(!self.echo);
+        let max_tokens =
+            checked("max_tokens", self.max_tokens, "at least 1, or 0 with `echo`", |n| n >= least)?;
+        let most = max_tokens.unwrap_or(i32::MAX);
+        let min_tokens =
+            checked("min_tokens", self.min_tokens, "from 0 to `max_tokens`", |n| (0..=most).contains(&n))?;
+        let min_tokens = min_tokens.unwrap_or(0) as u32;
+        let default_max = model.source.max_tokens.unwrap_or(u32::MAX).max(min_tokens);
+        Ok(CheckedSettings {
+            max_tokens: Tokens(max_tokens.map_or(default_max, |count| count as u32) as usize),
+            min_tokens: Tokens(min_tokens as usize),
+            sampling: self.sampling(model.source.sampling.unwrap_or_default())?,
+            seed: self.seed,
+            logit_bias: self.biases(model)?,
+            stop_tokens: self.stop_tokens(model)?,
+            choices: within("n", self.n, 1..=MAX_CHOICES as i32)?.unwrap_or(1) as usize,
+            logprobs: within("logprobs", self.logprobs, 0..=MAX_LOGPROBS as i32)?.map(|top| top as u32),
+            echo: self.echo,
+            stop_strings: stop_strings(self.stop)?,
+        })
+    }
+
+    fn sampling(&self, defaults: Sampling) -> Result<Sampling, Failure> {
+        let temperature =
+            checked("temperature", self.temperature, "0 or more", |t| t.is_finite() && t >= 0.0)?;
+        let top_k = checked("top_k", self.top_k, "positive, or 0 or -1 for all tokens", |k| k >= -1)?;
+        let top_p = checked("top_p", self.top_p, "above 0 and at most 1", |p| p > 0.0 && p <= 1.0)?;
+        let min_p = within("min_p", self.min_p, 0.0..=1.0)?;
+        // A greedy default would silently override these. Clients also send the values that rule nothing out.
+        let narrows = top_k > Some(0) || top_p.is_some_and(|p| p < 1.0) || min_p > Some(0.0);
+        let default_temperature =
+            if narrows && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
+        Ok(Sampling {
+            temperature: temperature.unwrap_or(default_temperature),
+            top_k: top_k.map_or(defaults.top_k, |k| k.max(0) as u32),
+            top_p: top_p.unwrap_or(defaults.top_p),
+            min_p: min_p.unwrap_or(defaults.min_p),
+            repetition_penalty: within("repetition_penalty", self.repetition_penalty, REPETITION_PENALTIES)?
+                .unwrap_or(defaults.repetition_penalty),
+            presence_penalty: within("presence_penalty", self.presence_penalty, -2.0..=2.0)?.unwrap_or(0.0),
+            frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?
+                .unwrap_or(0.0),
+            seed: 0,
+        })
+    }
+
+    fn biases(&self, model: &Model) -> Result<HashMap<u32, f32>, Failure> {
+        at_most("logit_bias", self.logit_bias.len(), MAX_BIASES, "tokens")?;
+        let bias = |(&id, &bias): (&i32, &f32)| {
+            within(&format!("logit_bias[{id}]"), Some(bias), -100.0..=100.0)?;
+            Ok((
+                model
+                    .known_id(id)
+                    .map_err(|rule| Failure::invalid("logit_bias", format!("a token id {rule}")))?,
+                bias,
+            ))
+        };
+        self.logit_bias.iter().map(bias).collect()
+    }
+
+    fn stop_tokens(&self, model: &Model) -> Result<Vec<u32>, Failure> {
+        at_most("stop_token_ids", self.stop_token_ids.len(), MAX_STOP_TOKENS, "ids")?;
+        let mut tokens = model.known_ids("stop_token_ids", &self.stop_token_ids)?;
+        if !self.ignore_eos {
+            tokens.extend(&model.end_tokens);
+        }
+        Ok(tokens)
+    }
+}
+
+fn stop_strings(stops: Vec<String>) -> Result<Vec<String>, Failure> {
+    at_most("stop", stops.len(), MAX_STOP_STRINGS, "strings")?;
+    for (index, stop) in stops.iter().enumerate() {
+        let field = format!("stop[{index}]");
+        at_most(&field, stop.len(), MAX_STOP_STRING_BYTES, "bytes")?;
+        if stop.is_empty() {
+            return Err(Failure::invalid(field, "is empty, so it would match at once"));
+        }
+    }
+    Ok(stops)
+}
+
+impl CheckedSettings {
+    /// The request's ceiling, or less if the context has no room for that.
+    pub fn max_tokens(&self, prompt: Tokens, max_context: Tokens) -> Tokens {
+        self.max_tokens.min(max_context.saturating_sub(prompt))
+    }
+
+    pub fn min_tokens(&self) -> Tokens {
+        self.min_tokens
+    }
+
+    pub fn sampling(&self, random_seed: u64) -> Sampling {
+        Sampling { seed: self.seed.unwrap_or(random_seed), ..self.sampling }
+    }
+
+    pub fn logit_bias(&self) -> &HashMap<u32, f32> {
+        &self.logit_bias
+    }
+
+    pub fn stop_strings(&self) -> &[String] {
+        &self.stop_strings
+    }
+
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// For each prompt.
+    pub fn choices(&self) -> usize {
+        self.choices
+    }
+
+    pub fn logprobs(&self) -> Option<u32> {
+        self.logprobs
+    }
+
+    pub fn echo(&self) -> bool {
+        self.echo
+    }
+}
+
+fn checked<T: Copy + Display>(
+    field: &str,
+    value: Option<T>,
+    rule: impl Display,
+    obeys: impl Fn(T) -> bool,
+) -> Result<Option<T>, Failure> {
+    match value {
+        Some(value) if !obeys(value) => {
+            Err(Failure::invalid(field, format!("is {value}, but must be {rule}")))
+        }
+        _ => Ok(value),
+    }
+}
+
+fn within<T: Copy + Display + PartialOrd>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>, Failure> {
+    checked(field, value, format_args!("from {} to {}", range.start(), range.end()), |value| {
+        range.contains(&value)
+    })
+}

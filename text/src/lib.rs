@@ -1,0 +1,12 @@
+//! What both binaries must agree on about text: the bytes that each token spells, and which tokens a
+//! grammar allows next. A scheduler compiles a grammar to check it, and a worker to follow it.
+
+pub mod lark;
+
+mod grammar;
+mod mask;
+mod vocabulary;
+
+pub use grammar::{GrammarError, Grammars, Guide};
+pub use mask::Mask;
+pub use vocabulary::{TOOL_CALL_TAGS, Vocabulary};

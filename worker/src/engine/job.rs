@@ -1,0 +1,132 @@
+//! What one sequence asks for, and how it goes on from token to token. Pages are the batcher's business.
+
+use plimsoll_plan::units::Tokens;
+use plimsoll_text::{Guide, Mask};
+
+use super::sampling::{Draw, Penalties, Pick, Picked, Sampling, Steering};
+
+/// A sequence to continue. `tokens` is not empty, and is shorter than `max_length`, which fits the pool.
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub tokens: Vec<u32>,
+    /// How many of them are the prompt. The rest are output.
+    pub prompt: Tokens,
+    /// How many of them, at the end, are still to be scored. Never the first.
+    pub unscored: usize,
+    /// A sequence that is shorter than this takes no stop token.
+    pub min_length: Tokens,
+    pub max_length: Tokens,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    pub penalties: Penalties,
+    pub biases: Vec<(u32, f32)>,
+    pub logprobs: Option<usize>,
+    /// It has followed the output so far.
+    pub guide: Option<Guide>,
+    /// Every token of the model.
+    pub vocabulary: usize,
+}
+
+/// What a step did for a sequence.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Progress {
+    /// A token that the job came with.
+    Scored(Picked),
+    Generated(Picked, Option<Ending>),
+    NonFiniteLogits,
+    GrammarTooCostly,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    StopToken,
+    /// The grammar allows nothing more.
+    Complete,
+    Length,
+}
+
+impl Progress {
+    pub fn goes_on(&self) -> bool {
+        matches!(self, Self::Scored(_) | Self::Generated(_, None))
+    }
+}
+
+impl Job {
+    /// The tokens whose logits nobody needs, which may therefore come from the prefix cache.
+    pub fn settled(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1 - self.unscored]
+    }
+
+    /// The tokens that may come next, unless all may.
+    fn allowed(&self) -> Option<Mask> {
+        let long_enough = Tokens(self.tokens.len()) >= self.min_length;
+        let (text, may_end) = match &self.guide {
+            Some(guide) => (guide.allowed(), guide.may_end()),
+            None if long_enough || self.stop_tokens.is_empty() => return None,
+            None => (&Mask::all(self.vocabulary), true),
+        };
+        let allowed = text.with(&self.stop_tokens, may_end && long_enough);
+        // If only a stop token can come next, it does.
+        Some(if allowed.is_empty() { text.clone() } else { allowed })
+    }
+}
+
+/// A job under way.
+pub(super) struct Run {
+    job: Job,
+    steering: Steering,
+    allowed: Option<Mask>,
+}
+
+impl Run {
+    pub fn new(job: Job) -> Self {
+        let (prompt, output) = job.tokens.split_at(job.prompt.0);
+        Self {
+            steering: Steering::new(job.penalties, &job.biases, prompt, output),
+            allowed: job.allowed(),
+            job,
+        }
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// One for each unscored token, and then one for the next token.
+    pub fn draws(&self) -> impl Iterator<Item = Draw<'_>> {
+        let Job { ref tokens, unscored, sampling, logprobs, .. } = self.job;
+        let score = move |position| Draw {
+            given: Some(tokens[position]),
+            logprobs,
+            ..Draw::plain(Sampling::GREEDY, position)
+        };
+        let (edits, allowed) = (self.steering.edits(), self.allowed.as_ref());
+        let next = Draw { edits, allowed, logprobs, ..Draw::plain(sampling, tokens.len()) };
+        (tokens.len() - unscored..tokens.len()).map(score).chain([next])
+    }
+
+    /// Takes the pick of the first of its draws.
+    pub fn take(&mut self, pick: Pick) -> Progress {
+        let Some(picked) = pick else { return Progress::NonFiniteLogits };
+        let job = &mut self.job;
+        if job.unscored > 0 {
+            job.unscored -= 1;
+            return Progress::Scored(picked);
+        }
+        job.tokens.push(picked.token);
+        if job.stop_tokens.contains(&picked.token) {
+            return Progress::Generated(picked, Some(Ending::StopToken));
+        }
+        if job.guide.as_mut().is_some_and(|guide| guide.advance(&[picked.token]).is_err()) {
+            return Progress::GrammarTooCostly;
+        }
+        self.steering.generated(picked.token);
+        self.allowed = job.allowed();
+        let ending = if job.guide.as_ref().is_some_and(Guide::is_complete) {
+            Some(Ending::Complete)
+        } else {
+            (Tokens(job.tokens.len()) >= job.max_length).then_some(Ending::Length)
+        };
+        Progress::Generated(picked, ending)
+    }
+}
