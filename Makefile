@@ -23,7 +23,7 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test soak clippy references libtorch
+.PHONY: build serve test soak clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -31,8 +31,9 @@ build: libtorch
 serve: build
 	exec "$(or $(CARGO_TARGET_DIR),target)/release/plimsoll" serve --model "$(MODEL)" $(ARGS)
 
-test: build
+test: build clients
 	cargo test $(CARGO_FLAGS) --no-fail-fast
+	"$(CACHE)/clients/bin/python" -B -m pytest -q -p no:cacheprovider -W ignore::DeprecationWarning tests/clients
 
 soak: build
 	SOAK_REQUESTS=10000 cargo test $(CARGO_FLAGS) --test e2e soak -- --nocapture
@@ -45,6 +46,11 @@ references:
 	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
 	"$(CACHE)/references/bin/python" tests/references/make_smollm2.py
+
+# The Python packages with which the tests drive a server.
+clients:
+	@[ -x "$(CACHE)/clients/bin/pip" ] || python3 -m venv "$(CACHE)/clients"
+	"$(CACHE)/clients/bin/pip" install --quiet --disable-pip-version-check -r tests/clients/requirements.txt
 
 libtorch:
 	@$(call need,cargo,Rust,install it from https://rustup.rs)

@@ -1,0 +1,156 @@
+"""Stock `tritonclient`, and that all three APIs treat a request alike."""
+
+import json
+import queue
+
+import grpc
+import numpy as np
+import openai
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+SEEDED = {"max_tokens": 40, "temperature": 2.0, "seed": 5, "ignore_eos": True}
+
+
+@pytest.fixture
+def client(tiny):
+    with triton.InferenceServerClient(tiny.grpc_addr) as client:
+        yield client
+
+
+def inputs(prompt, sampling, **flags):
+    texts = {"text_input": prompt} | ({"sampling_parameters": json.dumps(sampling)} if sampling else {})
+    arrays = [(name, "BYTES", np.array([text.encode()], dtype=object)) for name, text in texts.items()]
+    arrays += [(name, "BOOL", np.array([value])) for name, value in flags.items()]
+    return [triton.InferInput(name, [1], kind).set_data_from_numpy(array) for name, kind, array in arrays]
+
+
+def texts(result):
+    return [text.decode() for text in result.as_numpy("text_output")]
+
+
+def is_final(result):
+    return result.get_response().parameters["triton_final_response"].bool_param
+
+
+def test_health_and_metadata(client):
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("tiny", "1")
+    assert not client.is_model_ready("other") and not client.is_model_ready("tiny", "2")
+    assert client.get_server_metadata().name == "plimsoll"
+    assert [(model.name, model.state) for model in client.get_model_repository_index().models] == [("tiny", "READY")]
+    metadata = client.get_model_metadata("tiny", as_json=True)
+    assert metadata["inputs"][0] == {"name": "text_input", "datatype": "BYTES", "shape": ["1"]}
+    config = client.get_model_config("tiny", as_json=True)["config"]
+    assert config["input"][1] == {"name": "stream", "data_type": "TYPE_BOOL", "dims": ["1"], "optional": True}
+    assert config["model_transaction_policy"]["decoupled"] and config["output"][0]["name"] == "text_output"
+    with pytest.raises(InferenceServerException, match="NOT_FOUND"):
+        client.get_model_metadata("other")
+
+
+def test_settings_may_be_quoted_or_be_parameters_and_more_may_be_asked_for(client):
+    expected = texts(client.infer("tiny", inputs("海", SEEDED)))
+    assert texts(client.infer("tiny", inputs("海", {name: str(value) for name, value in SEEDED.items()}))) == expected
+    assert texts(client.infer("tiny", inputs("海", None), parameters=SEEDED)) == expected
+
+    more = {"return_finish_reason": True, "return_num_input_tokens": True, "return_num_output_tokens": True}
+    result = client.infer("tiny", inputs("海", {**SEEDED, "n": 2, "colour": 1}, exclude_input_in_output=False, **more))
+    assert texts(result)[0] == "海" + expected[0] != texts(result)[1]
+    counts = [result.as_numpy(name).tolist() for name in ["finish_reason", "num_input_tokens", "num_output_tokens"]]
+    assert counts == [[b"length"] * 2, [3], [40, 40]]
+    assert result.get_response().parameters["plimsoll_ignored_fields"].string_param == "colour"
+
+
+def test_one_stream_carries_several_requests_and_outlives_a_bad_one(client):
+    expected = texts(client.infer("tiny", inputs("Hi", SEEDED)))
+    responses = queue.Queue()
+    client.start_stream(lambda result, error: responses.put(result or error))
+    client.async_stream_infer("tiny", inputs("Hi", {"top_p": 2}, stream=True), request_id="bad")
+    assert "top_p: is 2" in responses.get(timeout=60).message()
+
+    client.async_stream_infer("tiny", inputs("Hi", SEEDED, stream=True), request_id="pieces")
+    client.async_stream_infer("tiny", inputs("Hi", SEEDED, stream=False), request_id="whole")
+    marked = {"request_id": "marked", "enable_empty_final_response": True}
+    client.async_stream_infer("tiny", inputs("Hi", SEEDED, stream=True), **marked)
+    client.stop_stream()
+    results = {"pieces": [], "whole": [], "marked": []}
+    for result in responses.queue:
+        results[result.get_response().id].append(result)
+
+    for some in results.values():
+        assert list(map(is_final, some)) == [False] * (len(some) - 1) + [True]
+    assert results["marked"].pop().as_numpy("text_output") is None
+    assert len(results["whole"]) == 1 and len(results["pieces"]) > 10
+    assert [["".join(texts(result)[0] for result in some)] for some in results.values()] == [expected] * 3
+
+
+def test_bad_tensors_are_refused_by_name(client):
+    def tensor(name, kind, array):
+        return triton.InferInput(name, list(array.shape), kind).set_data_from_numpy(array)
+
+    for bad, cause in [
+        ([], "text_input: is missing"),
+        ([tensor("text_input", "BYTES", np.array([b"a", b"b"], dtype=object))], "exactly one element"),
+        ([tensor("text_input", "BYTES", np.array([b"\xff"], dtype=object))], "not UTF-8"),
+        ([tensor("text_input", "INT32", np.array([1], dtype=np.int32))], "must be BYTES"),
+        ([tensor("image", "BOOL", np.array([True]))], 'not "image"'),
+        (inputs("Hi", None, stream=True), "use ModelStreamInfer"),
+        (inputs("Hi", {"use_beam_search": True}), "use_beam_search: is not supported"),
+    ]:
+        with pytest.raises(InferenceServerException, match=cause):
+            client.infer("tiny", bad)
+
+
+@pytest.fixture
+def ways(tiny, client, native):
+    """A function for each API, from a prompt and settings to the texts."""
+    messages, connect = native
+
+    def by_grpc(prompt, settings):
+        events = connect(tiny).Generate(messages.GenerateRequest(prompt=prompt, **settings))
+        deltas = [event.delta for event in events if event.HasField("delta")]
+        return ["".join(delta.text for delta in deltas if delta.choice == i) for i in range(settings.get("n", 1))]
+
+    def by_openai(prompt, settings):
+        return [
+            c.text for c in tiny.openai.completions.create(model="tiny", prompt=prompt, extra_body=settings).choices
+        ]
+
+    return by_grpc, by_openai, lambda prompt, settings: texts(client.infer("tiny", inputs(prompt, settings)))
+
+
+def test_every_setting_changes_the_answer_and_in_the_same_way_on_every_api(ways):
+    by_grpc, by_openai, by_triton = ways
+    seen = [by_grpc("Hi", SEEDED)]
+    for change in [
+        {"temperature": None, "max_tokens": None, "ignore_eos": None},
+        {"top_k": 3},
+        {"top_p": 0.3},
+        {"min_p": 0.6},
+        {"repetition_penalty": 20},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -2},
+        {"logit_bias": {70: 9}},
+        {"n": 3},
+        {"stop": [seen[0][0][9:11]]},
+        {"stop_token_ids": [70], "logit_bias": {70: 100}, "min_tokens": 20},
+    ]:
+        settings = {**SEEDED, **change}
+        answer = by_grpc("Hi", settings)
+        assert answer == by_openai("Hi", settings) == by_triton("Hi", settings), change
+        assert answer not in seen, change
+        seen.append(answer)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings"), [("x" * 5000, {}), ("Hi", {"n": 4096}), ("Hi", {"logit_bias": {259: 1}})], ids=range(3)
+)
+def test_a_refusal_reads_the_same_on_every_api(ways, prompt, settings):
+    def refusal(way, kind):
+        with pytest.raises(kind) as caught:
+            way(prompt, settings)
+        return caught.value
+
+    native, http, kserve = map(refusal, ways, [grpc.RpcError, openai.BadRequestError, InferenceServerException])
+    assert native.details() == http.body["message"] == kserve.message()
+    assert str(native.code()) == kserve.status() == "StatusCode.INVALID_ARGUMENT"
