@@ -15,7 +15,7 @@ use crate::{
     fleet::Fleet,
     gate::Gate,
     measures::Tally,
-    request::{CheckedSettings, Input, Lane, Model, Prompt, Request, Threads, check_batch},
+    request::{CheckedSettings, Input, Lane, Model, Prompt, Request, Threads, Trials, check_batch},
     stream::{Event, Relay, Task},
 };
 
@@ -50,6 +50,7 @@ pub enum Verdict {
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
     pub threads: Threads,
+    trials: Trials,
     gate: Arc<Gate>,
     stall_timeout: Duration,
 }
@@ -61,6 +62,7 @@ impl Scheduler {
             fleet: Arc::new(Fleet::new(Arc::clone(&gate))),
             gate,
             threads: Threads::new(max_queue),
+            trials: Trials::new(),
             stall_timeout,
         }
     }
@@ -186,12 +188,11 @@ impl Scheduler {
             Ok((Task { model, settings, form }, prompts))
         };
         let (task, prompts) = self.threads.run(lane, work).await?;
-        if task.form.grammar.is_none() {
-            return Ok((task, prompts));
+        if let Some(grammar) = &task.form.grammar {
+            let _place = self.threads.place()?;
+            self.trials.check(grammar).await?;
         }
-        self.threads
-            .run(Lane::Grammar, || task.model.check_form(&task.form).map(move |()| (task, prompts)))
-            .await
+        Ok((task, prompts))
     }
 
     /// The model that is served under `name`, which may be empty.

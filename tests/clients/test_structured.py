@@ -82,6 +82,8 @@ def nested(depth):
         ("guided_json", nested(500), "64 levels"),
         ("guided_json", {"description": "x" * 300_000}, "the limit is 262144"),
         ("guided_json", "{", "not JSON"),
+        ("guided_json", {"$ref": "#"}, "no text can match"),
+        ("guided_json", {"patternProperties": {f"^a{n}x": WORD for n in range(4000)}}, "the limit of 3 s or 512 MiB"),
         ("guided_regex", "(a", "unclosed group"),
         ("guided_regex", "(" * 50_000 + ")" * 50_000, "cannot be enforced"),
         ("guided_choice", [], "no texts"),

@@ -18,7 +18,7 @@ use crate::{Mask, Vocabulary};
 /// Compiled grammars that are kept, so that the choices and prompts of one request compile theirs once.
 const REMEMBERED: usize = 8;
 /// The compiler recurses, and an overflow would end the process. Only what is used is ever resident.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
+pub const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// A state takes 1 to 2 KB.
 const MAX_LEXER_STATES: usize = 50_000;
 /// The trie cannot hold longer tokens, so a grammar never allows them.
@@ -36,7 +36,10 @@ impl GrammarError {
         let cause: Vec<_> = text.lines().take_while(|line| !is_listing(line)).map(str::trim).collect();
         let cause = cause.join(" ");
         let positioned = cause.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
-        Self(positioned.map_or(cause.as_str(), |(_, rest)| rest).to_owned())
+        let cause = positioned.map_or(cause.as_str(), |(_, rest)| rest);
+        // Two of its messages are meant for programmers who use it.
+        let cause = cause.replace("NoExtensionBias", "no text can match it");
+        Self(cause.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf"))
     }
 }
 
@@ -63,7 +66,7 @@ impl Grammars {
         Ok(Self { factory, vocabulary: size, recent: Mutex::default() })
     }
 
-    /// A guide at the start of a Lark grammar. It blocks, for a time that llguidance's limits bound.
+    /// A guide at the start of a Lark grammar. It blocks, and llguidance does not bound for how long.
     pub fn compile(&self, grammar: &str) -> Result<Guide, GrammarError> {
         let recent = || self.recent.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, guide)) = recent().iter().find(|(known, _)| known == grammar) {

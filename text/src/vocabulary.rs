@@ -42,6 +42,11 @@ impl Vocabulary {
         Ok(Self { bytes, names })
     }
 
+    /// One token for each byte.
+    pub fn of_bytes() -> Self {
+        Self { bytes: (0..=u8::MAX).map(|byte| [byte].into()).collect(), names: HashMap::new() }
+    }
+
     /// From the contents of a `tokenizer.json`.
     pub fn read(tokenizer_json: &[u8], size: u32) -> tokenizers::Result<Self> {
         Self::new(&Tokenizer::from_bytes(tokenizer_json)?, size)

@@ -20,6 +20,7 @@ use tonic::transport::Endpoint;
 
 use crate::{
     fleet::{self, Supervisor},
+    request::{TRIAL_COMMAND, run_trial},
     server::{self, ServerOptions},
 };
 
@@ -64,10 +65,16 @@ enum Command {
     Status(status::Status),
     /// Measure tokens a second for different numbers of streams
     Bench(bench::Bench),
+    #[command(name = TRIAL_COMMAND, hide = true)]
+    Trial,
 }
 
 impl Cli {
     pub fn run(self) -> Result<()> {
+        // Its limit on memory has no room for a runtime's threads.
+        if matches!(self.command, Command::Trial) {
+            return run_trial();
+        }
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(self.command.run());
         // A tokenizer thread may still be busy, and nobody waits for its result.
@@ -111,6 +118,7 @@ impl Command {
             Self::Chat(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Bench(command) => command.run().await,
+            Self::Trial => run_trial(),
         }
     }
 }

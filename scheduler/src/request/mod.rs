@@ -11,6 +11,7 @@ mod settings;
 mod template;
 mod threads;
 mod tools;
+mod trial;
 
 pub use self::{
     chat::Chat,
@@ -20,6 +21,7 @@ pub use self::{
     settings::{CheckedSettings, Settings},
     threads::{Lane, Threads},
     tools::{CallFormat, ExpectedCalls, ToolChoice},
+    trial::{TRIAL_COMMAND, Trials, run_trial},
 };
 
 /// A request to generate.

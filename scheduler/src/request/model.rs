@@ -1,11 +1,11 @@
 //! The served model's text side, built from a worker's description.
 
-use std::{iter, sync::OnceLock};
+use std::iter;
 
 use anyhow::{Context, anyhow};
 use plimsoll_plan::units::Tokens;
 use plimsoll_proto::{Failure, worker::v1 as proto};
-use plimsoll_text::{GrammarError, Grammars, Vocabulary};
+use plimsoll_text::Vocabulary;
 use tokenizers::Tokenizer;
 
 use super::{Chat, Constraint, Form, Input, Lane, Prompt, controls::Controls, template::ChatTemplate};
@@ -22,8 +22,6 @@ pub struct Model {
     template: Option<ChatTemplate>,
     tool_template: Option<ChatTemplate>,
     controls: Controls,
-    /// Built for the first grammar, so that a server which sees none spends no memory on it.
-    grammars: OnceLock<Result<Grammars, GrammarError>>,
 }
 
 impl Model {
@@ -55,16 +53,7 @@ impl Model {
         } else {
             source.end_token_ids.clone()
         };
-        Ok(Self {
-            source,
-            vocabulary,
-            end_tokens,
-            tokenizer,
-            template,
-            tool_template,
-            controls,
-            grammars: OnceLock::new(),
-        })
+        Ok(Self { source, vocabulary, end_tokens, tokenizer, template, tool_template, controls })
     }
 
     pub fn name(&self) -> &str {
@@ -139,17 +128,6 @@ impl Model {
             }
             _ => Form::new(constraint, None),
         }
-    }
-
-    /// Compiles a form's grammar, so that a bad one is refused before the request waits for a worker.
-    pub fn check_form(&self, form: &Form) -> Result<(), Failure> {
-        let Some(grammar) = &form.grammar else { return Ok(()) };
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.vocabulary));
-        let grammars = grammars.as_ref().map_err(|error| Failure::Internal(error.to_string()))?;
-        let compiled = grammars.compile(&grammar.lark);
-        compiled
-            .map(drop)
-            .map_err(|error| Failure::invalid(grammar.field, format!("cannot be enforced: {error}")))
     }
 
     /// The error says what is wrong with the id.

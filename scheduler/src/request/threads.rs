@@ -1,19 +1,18 @@
-//! Keeps parsers, templates, tokenizers and grammars off the threads that move other streams' tokens.
+//! Keeps parsers, templates and tokenizers off the threads that move other streams' tokens.
 
 use std::sync::Arc;
 
 use plimsoll_proto::Failure;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// A burst that workers have room for must not be refused on its way to them.
 const BURST: usize = 1024;
 
-/// Each kind of slow work takes turns on a thread of its own, so it holds up no other kind.
+/// Long texts take turns on a thread of their own, so they hold up no short one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Lane {
     ShortText,
     LongText,
-    Grammar,
 }
 
 impl Lane {
@@ -29,14 +28,19 @@ pub struct Threads {
     max_queue: usize,
     /// Bounds the work that waits for a thread.
     places: Semaphore,
-    lanes: [Arc<Semaphore>; 3],
+    lanes: [Arc<Semaphore>; 2],
 }
 
 impl Threads {
     pub fn new(max_queue: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let lanes = [cores, 1, 1].map(|threads| Arc::new(Semaphore::new(threads)));
+        let lanes = [cores, 1].map(|threads| Arc::new(Semaphore::new(threads)));
         Self { max_queue, places: Semaphore::new(max_queue + BURST), lanes }
+    }
+
+    /// A place among the requests that are being prepared.
+    pub fn place(&self) -> Result<SemaphorePermit<'_>, Failure> {
+        self.places.try_acquire().map_err(|_| Failure::QueueFull { max_queue: self.max_queue })
     }
 
     pub async fn run<T: Send + 'static>(
@@ -44,8 +48,7 @@ impl Threads {
         lane: Lane,
         work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        let _place =
-            self.places.try_acquire().map_err(|_| Failure::QueueFull { max_queue: self.max_queue })?;
+        let _place = self.place()?;
         // The thread holds its permit, because it runs on even if the client leaves.
         let thread = Arc::clone(&self.lanes[lane as usize]).acquire_owned().await;
         let result = tokio::task::spawn_blocking(move || (work(), thread).0).await;
@@ -60,14 +63,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_long_text_and_a_grammar_that_never_end_hold_up_no_short_text() {
-        let threads = Threads::new(1);
-        let [(text_gate, text), (grammar_gate, grammar)] = [Lane::LongText, Lane::Grammar].map(|lane| {
-            let (gate, opened) = mpsc::channel();
-            (gate, threads.run(lane, move || Ok(opened.recv().is_ok())))
-        });
-        let short =
-            threads.run(Lane::ShortText, move || Ok(text_gate.send(()).and(grammar_gate.send(())).is_ok()));
-        assert_eq!(tokio::join!(text, grammar, short), (Ok(true), Ok(true), Ok(true)));
+    async fn a_long_text_holds_up_no_short_one() {
+        let (threads, (gate, opened)) = (Threads::new(1), mpsc::channel());
+        let long = threads.run(Lane::LongText, move || Ok(opened.recv().is_ok()));
+        let short = threads.run(Lane::ShortText, move || Ok(gate.send(()).is_ok()));
+        assert_eq!(tokio::join!(long, short), (Ok(true), Ok(true)));
     }
 }

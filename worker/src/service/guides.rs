@@ -30,7 +30,8 @@ impl Guides {
         let work = move || {
             let _turn = turn;
             let compiled = compiler.as_ref().as_ref().map_err(Failure::clone)?.compile(&grammar);
-            let mut guide = compiled.map_err(|error| Failure::invalid("grammar", error.to_string()))?;
+            // The scheduler has tried it, so only following it with this vocabulary can fail.
+            let mut guide = compiled.map_err(|_| Failure::ConstraintTooComplex)?;
             guide.advance(&output).map_err(|_| Failure::ConstraintTooComplex)?;
             Ok(guide)
         };
