@@ -1,6 +1,6 @@
-"""Run the README's grpcurl and Python examples against a server on free ports.
+"""Run the examples in the README and the docs against a server on free ports.
 
-Usage: readme_examples.py PATH_TO_PLIMSOLL    (needs grpcurl, grpcio and grpcio-tools)
+Usage: readme_examples.py PATH_TO_PLIMSOLL    (needs curl, grpcurl and tests/clients/requirements.txt)
 """
 
 import json
@@ -13,26 +13,33 @@ ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def example(pattern, address):
-    """The README's one code block that matches, aimed at our server."""
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    [block] = [block for block in blocks if re.search(pattern, block)]
-    assert "127.0.0.1:50051" in block
-    return block.replace("127.0.0.1:50051", address)
+def example(pattern, addresses):
+    """The one code block that matches, aimed at our server."""
+    pages = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    [block] = [block for block in re.findall(r"```\w+\n(.*?)```", pages, re.DOTALL) if re.search(pattern, block)]
+    [(usual, ours)] = [pair for pair in addresses.items() if pair[0] in block]
+    return block.replace(usual, ours)
 
 
 def output_of(*command):
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout
 
 
-def check(address):
-    printed = output_of("bash", "-ec", example(r"^grpcurl", address))
+def check(addresses):
+    printed = output_of("bash", "-ec", example(r"^grpcurl", addresses))
     events = json.loads("[" + printed.replace("}\n{", "},{") + "]")
     assert "start" in events[0] and "finish" in events[-1], events
     assert "".join(event["delta"].get("text", "") for event in events[1:-1]).startswith(" Paris"), events
 
-    printed = output_of(sys.executable, "-c", example(r"import grpc", address))
+    printed = output_of(sys.executable, "-c", example(r"import grpc", addresses))
     assert "Paris" in printed and "completion_tokens" in printed, printed
+
+    for pattern in ["from openai", "import tritonclient"]:
+        printed = output_of(sys.executable, "-c", example(pattern, addresses))
+        assert "Paris" in printed, printed
+
+    answer = json.loads(output_of("bash", "-ec", example(r"^curl", addresses)))
+    assert answer["choices"][0]["message"]["content"] == "Paris", answer
 
 
 def main():
@@ -40,14 +47,15 @@ def main():
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""
-            while not (ready := re.search(r"ready; .*--grpc-addr ([\d.:]+)", log)):
+            while "ready; try" not in log:
                 line = server.stderr.readline()
                 assert line, log
                 log += line
-            check(ready[1])
+            grpc, http = re.search(r"gRPC on (\S+) and for HTTP on (\S+)", log).groups()
+            check({"127.0.0.1:50051": grpc, "127.0.0.1:8000": http})
         finally:
             server.terminate()
-    print("The README's grpcurl and Python examples work.")
+    print("The examples work.")
 
 
 if __name__ == "__main__":
