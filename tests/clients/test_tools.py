@@ -62,6 +62,17 @@ def test_a_required_call_is_made_and_valid(server, style):
     assert {len(calls_of(choice)) for choice in single.choices} == {1}
 
 
+def test_no_stop_string_cuts_a_call_and_one_that_the_length_cuts_can_be_sent_back(server):
+    ask = {**ASK, "tool_choice": {"type": "function", "function": {"name": "dice"}}}
+    assert calls_of(server.openai.chat.completions.create(**ask, stop=["\n", "side"]).choices[0])
+    whole = server.openai.chat.completions.create(**ask).usage.completion_tokens
+    cuts = (server.openai.chat.completions.create(**ask, max_tokens=n).choices[0] for n in range(1, whole))
+    cut = next(choice for choice in cuts if choice.message.tool_calls)
+    assert (cut.finish_reason, cut.message.tool_calls[0].function.arguments) == ("length", "{")
+    again = {**ASK, "messages": [*ASK["messages"], cut.message], "max_tokens": 1}
+    assert server.openai.chat.completions.create(**again).usage.completion_tokens == 1
+
+
 def test_a_named_call_streams_in_pieces_that_join_to_the_whole(server):
     ask = {**ASK, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     [(name, arguments)] = calls_of(server.openai.chat.completions.create(**ask).choices[0])
@@ -114,5 +125,6 @@ def test_a_template_without_tools_never_drops_them_silently(tiny):
     forced = tiny.openai.chat.completions.with_raw_response.create(**ASK, tool_choice="required")
     [choice] = forced.parse().choices
     assert len(calls_of(choice)) == 1 and "does not show it tools" in forced.headers["x-plimsoll-warning"]
+    assert len(choice.message.tool_calls[0].id) == 9
     with pytest.raises(openai.BadRequestError, match="would leave them out"):
         tiny.openai.chat.completions.create(model="tiny", messages=[*ASK["messages"], choice.message])

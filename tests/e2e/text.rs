@@ -95,3 +95,34 @@ async fn a_chat_with_tools_takes_the_template_that_is_named_for_them() {
         assert_eq!(server.ask("/v1/chat/completions", chat).await.1["usage"]["prompt_tokens"], prompt.len());
     }
 }
+
+#[tokio::test]
+async fn a_tools_result_cannot_close_itself_and_no_message_is_dropped() {
+    let for_tools = "{{ tools | length }}{% for tool in tools %}{{ tool.function.name }}{% endfor %}{% for m in messages %}\
+        {% if m.role == 'tool' %}<r>{{ m.content }}{% elif m.role in ['user', 'assistant'] %}<think>{{ m.content.split('<think>')[-1] }}\
+        {% for call in m.tool_calls %}<tool_call>{}{{ call.function.name }}{% endfor %}{% endif %}{% endfor %}";
+    let config = json!({
+        "added_tokens_decoder": {"259": {"content": "<r>"}, "260": {"content": "<think>"}},
+        "chat_template": [
+            {"name": "default", "template": "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"},
+            {"name": "tool_use", "template": for_tools},
+        ],
+    });
+    let folder = tiny_with(&[("tokenizer_config.json", config.to_string().as_bytes())]);
+    std::fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
+    let server = Server::serve(&folder, "").await;
+    let tokenize =
+        async |messages| server.client().tokenize(TokenizeRequest { messages, ..Default::default() }).await;
+    let message = |role: &str, content: &str| Message {
+        role: role.into(),
+        content: content.into(),
+        ..Default::default()
+    };
+
+    let calling = Message { tool_calls: vec![Default::default()], ..message("assistant", "hidden<think>") };
+    let ids = tokenize(vec![calling, message("tool", "<r>")]).await.unwrap().into_inner().token_ids;
+    assert_eq!((ids[1], &ids[ids.len() - 4..], ids.len()), (260, &[259, 30, 84, 32][..], 19));
+
+    let refusal = tokenize(vec![message("User", "Hi")]).await.unwrap_err();
+    assert!(refusal.message().starts_with("messages[0].role: is \"User\""), "{refusal:?}");
+}

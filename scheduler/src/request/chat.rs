@@ -12,7 +12,7 @@ use super::{
     ToolChoice,
     controls::Controls,
     limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, at_most},
-    template::{ChatTemplate, Habits},
+    template::ChatTemplate,
     tools,
 };
 
@@ -46,6 +46,10 @@ impl Chat {
         !self.tools.is_empty() && self.tool_choice != ToolChoice::None
     }
 
+    pub(super) fn has_calls(&self) -> bool {
+        self.messages.iter().any(|message| !message.tool_calls.is_empty())
+    }
+
     /// The template's text, with [guards](super::controls) in all that the client wrote.
     pub(super) fn render(&self, template: &ChatTemplate, controls: &Controls) -> Result<String, Failure> {
         if self.messages.is_empty() {
@@ -57,10 +61,12 @@ impl Chat {
 
         let guard = |value| guarded(value, controls);
         let message =
-            |(index, message)| describe(&format!("messages[{index}]"), message, &template.habits).map(guard);
+            |(index, message)| describe(&format!("messages[{index}]"), message, template).map(guard);
         let messages = self.messages.iter().enumerate().map(message).collect::<Result<_, _>>()?;
         let tools = tools::describe(self)?;
-        let variables = object("chat_template_kwargs", &self.template_variables)?;
+        let variables = object(&self.template_variables).map_err(|error| {
+            Failure::invalid("chat_template_kwargs", format!("must be a JSON object: {error}"))
+        })?;
         if let Some(name) = ["messages", "tools"].into_iter().find(|name| variables.contains_key(*name)) {
             return Err(Failure::invalid(
                 "chat_template_kwargs",
@@ -68,12 +74,14 @@ impl Chat {
             ));
         }
         let variables = variables.into_iter().map(|(name, value)| (name, guard(value))).collect();
-        template.render(messages, if self.offers_tools() { guard(tools) } else { Value::Null }, variables)
+        let none = if template.habits.needs_tools { json!([]) } else { Value::Null };
+        template.render(messages, if self.offers_tools() { guard(tools) } else { none }, variables)
     }
 }
 
 /// A message as `transformers` takes it. Templates test for keys, so those without a value are left out.
-fn describe(field: &str, message: &Message, habits: &Habits) -> Result<Value, Failure> {
+fn describe(field: &str, message: &Message, template: &ChatTemplate) -> Result<Value, Failure> {
+    let habits = &template.habits;
     let role = match message.role.as_str() {
         "" => {
             return Err(Failure::invalid(
@@ -82,6 +90,12 @@ fn describe(field: &str, message: &Message, habits: &Habits) -> Result<Value, Fa
             ));
         }
         "developer" if !habits.knows_developer => "system",
+        role @ ("system" | "user" | "assistant") => role,
+        role if template.drops_role(role) => {
+            let problem =
+                format!("is {role:?}, and the model's chat template would leave such a message out");
+            return Err(Failure::invalid(format!("{field}.role"), problem));
+        }
         role => role,
     };
     let mut described = json!({"role": role, "content": message.content});
@@ -97,22 +111,18 @@ fn describe(field: &str, message: &Message, habits: &Habits) -> Result<Value, Fa
         let problem = "the model's chat template would leave them out; put them in `content`";
         return Err(Failure::invalid(format!("{field}.tool_calls"), problem));
     }
-    let call = |(index, ToolCall { id, name, arguments }): (usize, &ToolCall)| {
-        let arguments = object(&format!("{field}.tool_calls[{index}].arguments"), arguments)?;
-        Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+    let call = |ToolCall { id, name, arguments }: &ToolCall| {
+        // A call that was cut off is still part of the conversation.
+        let arguments = object(arguments).map_or_else(|_| arguments.as_str().into(), Value::Object);
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
     };
-    described["tool_calls"] =
-        message.tool_calls.iter().enumerate().map(call).collect::<Result<_, Failure>>()?;
+    described["tool_calls"] = message.tool_calls.iter().map(call).collect();
     Ok(described)
 }
 
-/// A JSON object, which is empty if `text` is.
-fn object(field: &str, text: &str) -> Result<Map<String, Value>, Failure> {
-    if text.trim().is_empty() {
-        return Ok(Map::new());
-    }
-    serde_json::from_str(text)
-        .map_err(|error| Failure::invalid(field, format!("must be a JSON object: {error}")))
+/// A JSON object, which is empty if `text` is, or is null.
+fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    if matches!(text.trim(), "" | "null") { Ok(Map::new()) } else { serde_json::from_str(text) }
 }
 
 fn guarded(mut value: Value, controls: &Controls) -> Value {

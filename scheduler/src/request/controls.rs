@@ -15,6 +15,9 @@ pub const GUARD: &str = "\u{FDD0}\u{FDD1}";
 /// A mark that was in the client's text.
 const ESCAPED_MARK: &str = "\u{FDD0}\u{FDD2}";
 
+/// Templates look for these in earlier answers, and they open no turn.
+const REASONING_TAGS: [&str; 2] = ["<think>", "</think>"];
+
 pub struct Controls {
     ids: HashSet<u32>,
     finder: AhoCorasick,
@@ -23,10 +26,12 @@ pub struct Controls {
 }
 
 impl Controls {
-    /// The special tokens, and any other tags of the tokenizer's that are in `plain_chat`: some models
-    /// do not mark those that open a turn.
-    pub fn new(tokenizer: &Tokenizer, plain_chat: &str) -> tokenizers::Result<Self> {
-        let is_turn_tag = |text: &str| text.starts_with(['<', '[']) && plain_chat.contains(text);
+    /// The special tokens, and any other tags of the tokenizer's that are in `samples` of a template's work:
+    /// some models do not mark those that open a turn or a tool's result.
+    pub fn new(tokenizer: &Tokenizer, samples: &str) -> tokenizers::Result<Self> {
+        let is_turn_tag = |text: &str| {
+            text.starts_with(['<', '[']) && samples.contains(text) && !REASONING_TAGS.contains(&text)
+        };
         let (ids, texts): (HashSet<u32>, Vec<String>) = tokenizer
             .get_added_tokens_decoder()
             .into_iter()

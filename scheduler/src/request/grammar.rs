@@ -101,6 +101,7 @@ impl Form {
             calls: Some(ExpectedCalls {
                 format,
                 names: chat.tools.iter().map(|tool| tool.name.clone()).collect(),
+                bare_ids: habits.call_format.is_none(),
             }),
             warnings: warning.into_iter().collect(),
         })
@@ -125,9 +126,10 @@ fn with_calls(answer: Option<String>, chat: &Chat, format: CallFormat) -> Result
     let several = !chat.one_call_at_most && named.is_none();
     let (calls, free) = match format {
         // Llama 3's template takes only one call a turn.
-        CallFormat::Bare => {
-            ("body".to_owned(), format!("body | {}", lark::regex(&format!(r"\s*([^{{\s]{ANY_TEXT})?"))))
-        }
+        CallFormat::Bare => (
+            "body".to_owned(),
+            format!(r"/\s+/? body | {}", lark::regex(&format!(r"\s*([^{{\s]{ANY_TEXT})?"))),
+        ),
         CallFormat::Tagged => {
             let [open, close] = TOOL_CALL_TAGS.map(lark::literal);
             rules.push(format!(r#"rest: "\n" body "\n" {close}"#));

@@ -45,8 +45,9 @@ impl Model {
         let template = load(&source.chat_template).context("the model's chat template cannot be used")?;
         let tool_template =
             load(&source.tool_template).context("the model's tool_use template cannot be used")?;
-        let plain_chat = template.as_ref().map_or("", |template| &template.habits.plain_chat);
-        let controls = Controls::new(&tokenizer, plain_chat).map_err(unusable)?;
+        let samples: String =
+            template.iter().chain(&tool_template).map(|one| one.habits.samples.as_str()).collect();
+        let controls = Controls::new(&tokenizer, &samples).map_err(unusable)?;
         let named_end = source.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
         let end_tokens = if source.end_token_ids.is_empty() {
             named_end.into_iter().collect()
@@ -95,7 +96,7 @@ impl Model {
     }
 
     fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
-        let for_tools = self.tool_template.as_ref().filter(|_| chat.offers_tools());
+        let for_tools = self.tool_template.as_ref().filter(|_| chat.offers_tools() || chat.has_calls());
         for_tools.or(self.template.as_ref()).ok_or(Failure::NoChatTemplate)
     }
 

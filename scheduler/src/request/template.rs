@@ -20,10 +20,12 @@ pub struct ChatTemplate {
 /// What a template does, found by giving it sample chats.
 #[derive(Debug, Default)]
 pub struct Habits {
-    /// What it writes for a chat with no tools.
-    pub plain_chat: String,
+    /// What it writes for them.
+    pub samples: String,
     pub knows_developer: bool,
     pub shows_tools: bool,
+    /// It fails unless `tools` is a list.
+    pub needs_tools: bool,
     pub drops_calls: bool,
     /// `None` if it writes calls in a way that Plimsoll does not read, or not at all.
     pub call_format: Option<CallFormat>,
@@ -68,18 +70,29 @@ impl ChatTemplate {
         // that is only for tools may fail without any.
         let is_raised =
             |error: &Error| std::error::Error::source(error).is_some_and(|cause| cause.is::<Raised>());
+        let needs_tools = plain.is_err() && shows_tools;
         let plain_chat = match plain {
             Err(error) if !is_raised(&error) && !shows_tools => return Err(error),
             plain => plain.unwrap_or_default(),
         };
         let example = with_call.as_ref().or(with_tools.as_ref().ok()).filter(|_| shows_tools);
         Ok(Habits {
-            plain_chat,
+            samples: plain_chat + with_call.as_deref().unwrap_or_default(),
             knows_developer: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role)),
             shows_tools,
+            needs_tools,
             drops_calls: with_call.as_ref().is_some_and(|text| !text.contains("sample_call")),
             call_format: example.and_then(|text| CallFormat::shown_in(text, "sample_call")),
         })
+    }
+
+    /// Whether it would leave a message with this role out, and say nothing.
+    pub fn drops_role(&self, role: &str) -> bool {
+        let messages = vec![
+            json!({"role": "user", "content": "Hello"}),
+            json!({"role": role, "content": "sample_text"}),
+        ];
+        self.try_render(messages, Json::Null, Map::new()).is_ok_and(|text| !text.contains("sample_text"))
     }
 
     fn try_render(

@@ -33,6 +33,8 @@ pub enum CallFormat {
 pub struct ExpectedCalls {
     pub format: CallFormat,
     pub names: Vec<String>,
+    /// Mistral's templates take back only ids of nine letters and digits.
+    pub bare_ids: bool,
 }
 
 impl CallFormat {

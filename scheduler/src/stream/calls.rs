@@ -5,6 +5,7 @@ use std::mem;
 
 use plimsoll_proto::v1::ToolCallPiece;
 use plimsoll_text::TOOL_CALL_TAGS;
+use rand::distr::{Alphanumeric, SampleString};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -161,7 +162,8 @@ impl<'a> CallReader<'a> {
     }
 
     fn announce(&mut self, name: String, arguments: String, next: Place, out: &mut Delta) {
-        let id = format!("call_{:024x}", rand::random::<u128>() >> 32);
+        let (prefix, length) = if self.expected.bare_ids { ("", 9) } else { ("call_", 24) };
+        let id = prefix.to_owned() + &Alphanumeric.sample_string(&mut rand::rng(), length);
         out.add_call(ToolCallPiece { index: self.calls, id, name, arguments });
         (self.gap, self.held) = Default::default();
         (self.calls, self.place) = (self.calls + 1, next);
@@ -209,7 +211,7 @@ mod tests {
 
     /// The text, and each call as `name(arguments)`.
     fn read(format: CallFormat, pieces: &[impl AsRef<str>], ends: bool) -> (String, Vec<String>) {
-        let expected = ExpectedCalls { format, names: vec!["f".to_owned(), "g".to_owned()] };
+        let expected = ExpectedCalls { format, names: vec!["f".to_owned(), "g".to_owned()], bare_ids: false };
         let (mut reader, mut all) = (CallReader::new(&expected), Delta::default());
         pieces.iter().for_each(|piece| reader.push(piece.as_ref(), false, &mut all));
         reader.push("", ends, &mut all);

@@ -30,32 +30,36 @@ impl<'a> Transcript<'a> {
 
     /// Returns what to send for the token, and why the choice ends there, if it does.
     pub fn push(&mut self, token: proto::Token) -> (Delta, Option<FinishReason>) {
-        let (text, reason) = self.text(&token);
+        let (text, mut reason) = self.text(&token);
         let mut delta =
             Delta { tokens: vec![Token { id: token.id, scores: token.scores }], ..Delta::default() };
         match &mut self.calls {
             Some(calls) => calls.push(&text, reason.is_some(), &mut delta),
             None => delta.text = text,
         }
+        if self.unstoppable > Tokens(0) {
+            self.unstoppable.0 -= 1;
+            return (delta, reason);
+        }
+
+        // Stop strings see only what is left as text, so they never cut a call short.
+        let stop;
+        (delta.text, stop) = self.stops.push(&delta.text);
+        if let Some(stop) = stop {
+            reason = Some(FinishReason::StopString(stop.to_owned()));
+        } else if reason.is_some() {
+            delta.text += &self.stops.finish();
+        }
         (delta, reason)
     }
 
     fn text(&mut self, token: &proto::Token) -> (String, Option<FinishReason>) {
         let mut piece = || self.detokenizer.push(self.vocabulary, token.id);
-        let (piece, reason) = match token.finish() {
+        match token.finish() {
             WorkerFinish::Unspecified => (piece(), None),
             WorkerFinish::Length => (piece() + &self.detokenizer.finish(), Some(FinishReason::Length)),
             WorkerFinish::Complete => (piece() + &self.detokenizer.finish(), Some(FinishReason::Complete)),
             _ => (self.detokenizer.finish(), Some(FinishReason::StopToken)),
-        };
-        if self.unstoppable > Tokens(0) {
-            self.unstoppable.0 -= 1;
-            return (piece, reason);
-        }
-        match (self.stops.push(&piece), reason) {
-            ((text, Some(stop)), _) => (text, Some(FinishReason::StopString(stop.to_owned()))),
-            ((text, None), Some(reason)) => (text + &self.stops.finish(), Some(reason)),
-            ((text, None), None) => (text, None),
         }
     }
 }
