@@ -2,6 +2,7 @@
 # make build        leave plimsoll and plimsoll-worker in target/release
 # make test         run every test
 # make soak         run the soak test at full length
+# make small-card   serve a 7B GPTQ model of random weights on simulated cards of 4 and 6 GiB
 # make references   record again what transformers computes
 
 MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
@@ -23,7 +24,7 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test soak clippy references clients libtorch
+.PHONY: build serve test soak small-card clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -38,14 +39,21 @@ test: build clients
 soak: build
 	SOAK_REQUESTS=10000 cargo test $(CARGO_FLAGS) --test e2e soak -- --nocapture
 
+small-card: build
+	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e small_card -- --nocapture
+
 clippy: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
 
 references:
 	python3 -m venv "$(CACHE)/references"
-	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1
+	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1 \
+		accelerate==1.16.0 datasets==5.2.0 requests==2.34.2
+	"$(CACHE)/references/bin/pip" install --quiet --no-deps -r tests/references/requirements.txt
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
 	"$(CACHE)/references/bin/python" tests/references/make_smollm2.py
+	"$(CACHE)/references/bin/python" tests/references/make_architectures.py
+	"$(CACHE)/references/bin/python" tests/references/make_quantized.py
 
 # The Python packages with which the tests drive a server.
 clients:

@@ -44,13 +44,38 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, ModelError> {
     Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
 }
 
-/// Reads a JSON object, in which `null` means the same as a missing key.
+/// A JSON object, in which `null` means the same as a missing key.
+pub(crate) struct JsonFile {
+    path: PathBuf,
+    value: Value,
+}
+
+impl JsonFile {
+    pub fn read(path: &Path) -> Result<Option<Self>, ModelError> {
+        let Some(text) = read_text(path)? else { return Ok(None) };
+        let value = serde_json::from_str(&text)
+            .map_err(|error| ModelError::file(path, format_args!("not valid JSON: {error}")))?;
+        Ok(Some(Self { path: path.to_owned(), value }))
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ModelError> {
+        let mut value = self.value.clone();
+        normalise(&mut value);
+        serde_path_to_error::deserialize(value).map_err(|error| self.refuse(error))
+    }
+
+    /// For the few keys whose null does not mean their default.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.value.get(key).is_some_and(Value::is_null)
+    }
+
+    pub fn refuse(&self, problem: impl Display) -> ModelError {
+        ModelError::file(&self.path, problem)
+    }
+}
+
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ModelError> {
-    let Some(text) = read_text(path)? else { return Ok(None) };
-    let mut value = serde_json::from_str(&text)
-        .map_err(|error| ModelError::file(path, format_args!("not valid JSON: {error}")))?;
-    normalise(&mut value);
-    serde_path_to_error::deserialize(value).map(Some).map_err(|error| ModelError::file(path, error))
+    JsonFile::read(path)?.map(|file| file.parse()).transpose()
 }
 
 /// Drops null keys, and makes `4096.0` the integer that Python takes it for.

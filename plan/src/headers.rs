@@ -1,26 +1,24 @@
 //! Where each tensor lies in a checkpoint's safetensors files.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
+    collections::BTreeMap,
+    fmt::Display,
+    fs::File,
     io::{self, Read},
     os::unix::fs::FileExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use safetensors::tensor::Metadata;
-use serde::Deserialize;
 
 use crate::{
     ModelError,
-    config::{self, ModelConfig},
+    config::{Format, ModelConfig, Module, Packing},
     device::Dtype,
-    files::{read_json, refuse_lfs_pointer},
+    files::refuse_lfs_pointer,
+    weight_files::weight_files,
 };
-
-pub(crate) const WHOLE: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -44,6 +42,15 @@ pub struct StoredTensor {
     shape: Vec<usize>,
 }
 
+/// One module of a GPTQ or AWQ checkpoint. All but its scales are 32-bit words.
+pub struct PackedTensors<'a> {
+    pub codes: &'a StoredTensor,
+    pub zeros: &'a StoredTensor,
+    pub scales: (&'a StoredTensor, Dtype),
+    /// The group of each column.
+    pub groups: Option<&'a StoredTensor>,
+}
+
 impl Headers {
     /// Fails unless the checkpoint has every tensor that `config` needs. As in `transformers`,
     /// embeddings that `config` ties are untied if the checkpoint has a head that differs from them.
@@ -52,25 +59,53 @@ impl Headers {
         for name in weight_files(folder)? {
             tensors.extend(read_header(&folder.join(name))?);
         }
-        if config.tied_embeddings
-            && let (Some(embeddings), Some(head)) =
-                (tensors.get(config::EMBEDDINGS), tensors.get(config::HEAD))
-            && !embeddings.equals(head)?
-        {
-            tracing::warn!(
-                "config.json ties the embeddings, but the checkpoint has a different head, which is used"
-            );
-            config.tied_embeddings = false;
+        let mut headers = Self { folder: folder.to_owned(), tensors };
+        headers.settle_tie(config)?;
+        // Quantisers differ on what their lists of modules mean, and may leave a module out without saying so.
+        let usual = config.usual_packing;
+        for (module, inputs) in config.packable() {
+            match ["qweight", "weight"].map(|part| headers.get(&format!("{}.{part}", module.name))) {
+                [Some(_), _] => module.packing = usual.map(|packing| packing.for_columns(inputs)),
+                [None, Some(_)] => module.packing = None,
+                [None, None] => {}
+            }
         }
-        // A tied checkpoint may have kept either name.
-        if config.tied_embeddings
-            && let Some(head) = tensors.remove(config::HEAD)
-        {
-            tensors.entry(config::EMBEDDINGS.to_owned()).or_insert(head);
-        }
-        let headers = Self { folder: folder.to_owned(), tensors };
+
         config.tensors().iter().try_for_each(|(name, shape)| headers.find(name, shape).map(drop))?;
+        for linear in config.linears() {
+            for module in &linear.modules {
+                if let Some((format, packing)) = config.format.zip(module.packing) {
+                    headers.find_packed(format, module, linear.inputs, packing)?;
+                }
+            }
+        }
         Ok(headers)
+    }
+
+    fn settle_tie(&mut self, config: &mut ModelConfig) -> Result<(), ModelError> {
+        let [embeddings, head] =
+            [&config.embeddings, &config.head].map(|table| table.weight(&table.modules[0]).0);
+        match (self.get(&embeddings), self.get(&head)) {
+            (Some(one), Some(other)) if config.tied_embeddings && !one.equals(other)? => {
+                tracing::warn!(
+                    "config.json ties the embeddings, but the checkpoint has a different head, which is used"
+                );
+                config.tied_embeddings = false;
+            }
+            // A tied checkpoint may have kept either name.
+            (None, Some(_)) if config.tied_embeddings => {
+                let kept = self.tensors.remove(&head);
+                self.tensors.extend(kept.map(|tensor| (embeddings, tensor)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A checkpoint of the model without its head, as GPT-2's is, lacks the first part of each name.
+    fn get(&self, name: &str) -> Option<&StoredTensor> {
+        let bare = || ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix));
+        self.tensors.get(name).or_else(|| self.tensors.get(bare()?))
     }
 
     /// Whether the folder has all the files of a checkpoint, sound or not.
@@ -78,28 +113,68 @@ impl Headers {
         weight_files(folder).is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
     }
 
-    /// The tensor called `name`, if it has this shape and a type that Plimsoll reads.
+    /// The tensor called `name`, if it has this shape and is floats of a type that Plimsoll reads.
     pub fn find(&self, name: &str, shape: &[usize]) -> Result<(&StoredTensor, Dtype), ModelError> {
-        let missing = || {
-            ModelError::file(&self.folder, format_args!("config.json needs tensor {name}, which no file has"))
-        };
-        let tensor = self.tensors.get(name).ok_or_else(missing)?;
-        let refuse =
-            |problem: String| ModelError::file(&tensor.path, format_args!("tensor {name} {problem}"));
-        if tensor.shape != shape {
-            return Err(refuse(format!("has shape {:?}, but config.json implies {shape:?}", tensor.shape)));
-        }
-        let dtype = tensor.float_type();
-        Ok((
-            tensor,
-            dtype.ok_or_else(|| refuse(format!("is {}; only F32, F16 and BF16 are read", tensor.dtype)))?,
-        ))
+        let tensor = self.shaped(name, shape)?;
+        let refuse = || tensor.refuse(name, format!("is {}; only F32, F16 and BF16 are read", tensor.dtype));
+        Ok((tensor, tensor.float_type().ok_or_else(refuse)?))
     }
 
-    /// The type of the largest tensor, which stands for the checkpoint.
+    /// The tensors of a module that the checkpoint has packed.
+    pub fn find_packed(
+        &self,
+        format: Format,
+        module: &Module,
+        inputs: usize,
+        packing: Packing,
+    ) -> Result<PackedTensors<'_>, ModelError> {
+        let name = |part| format!("{}.{part}", module.name);
+        let words = |part, shape: &[usize]| match self.shaped(&name(part), shape)? {
+            tensor if tensor.dtype == safetensors::Dtype::I32 => Ok(tensor),
+            tensor => Err(tensor.refuse(&name(part), format!("is {}, but must be I32", tensor.dtype))),
+        };
+        let (outputs, groups) = (module.outputs, packing.groups(inputs));
+        let [input_words, output_words] =
+            [inputs, outputs].map(|codes| codes.div_ceil(packing.bits.per_word()));
+        let has_order = format != Format::Awq && self.get(&name("g_idx")).is_some();
+        Ok(PackedTensors {
+            codes: words(
+                "qweight",
+                &if format == Format::Awq { [inputs, output_words] } else { [input_words, outputs] },
+            )?,
+            zeros: words("qzeros", &[groups, output_words])?,
+            scales: self.find(&name("scales"), &[groups, outputs])?,
+            groups: has_order.then(|| words("g_idx", &[inputs])).transpose()?,
+        })
+    }
+
+    fn shaped(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor, ModelError> {
+        let missing = || {
+            let is_packed = name
+                .strip_suffix("weight")
+                .is_some_and(|module| self.get(&format!("{module}qweight")).is_some());
+            let hint = if is_packed {
+                "; it is quantised, but no `quantization_config` or quantize_config.json says how"
+            } else {
+                ""
+            };
+            ModelError::file(
+                &self.folder,
+                format_args!("config.json needs tensor {name}, which no file has{hint}"),
+            )
+        };
+        let tensor = self.get(name).ok_or_else(missing)?;
+        if tensor.shape != shape {
+            return Err(tensor
+                .refuse(name, format!("has shape {:?}, but config.json implies {shape:?}", tensor.shape)));
+        }
+        Ok(tensor)
+    }
+
+    /// The type of the largest tensor of floats, which stands for the checkpoint.
     pub fn stored_dtype(&self) -> Dtype {
-        let largest = self.tensors.values().max_by_key(|tensor| tensor.length);
-        largest.and_then(StoredTensor::float_type).unwrap_or(Dtype::F32)
+        let floats = self.tensors.values().filter_map(|tensor| Some((tensor.length, tensor.float_type()?)));
+        floats.max_by_key(|(length, _)| *length).map_or(Dtype::F32, |(_, dtype)| dtype)
     }
 }
 
@@ -108,8 +183,13 @@ impl StoredTensor {
         self.read_part(0, self.length)
     }
 
-    fn read_part(&self, from: usize, most: usize) -> Result<Vec<u8>, ModelError> {
-        let mut bytes = vec![0; most.min(self.length - from)];
+    pub fn refuse(&self, name: &str, problem: impl Display) -> ModelError {
+        ModelError::file(&self.path, format_args!("tensor {name} {problem}"))
+    }
+
+    /// Up to `most` bytes, from byte `from` on.
+    pub fn read_part(&self, from: usize, most: usize) -> Result<Vec<u8>, ModelError> {
+        let mut bytes = vec![0; most.min(self.length.saturating_sub(from))];
         self.file
             .read_exact_at(&mut bytes, self.offset + from as u64)
             .map_err(|error| ModelError::file(&self.path, error))?;
@@ -133,58 +213,6 @@ impl StoredTensor {
             _ => None,
         }
     }
-}
-
-/// The files that hold the weights, chosen as `transformers` chooses them.
-fn weight_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
-    if folder.join(WHOLE).exists() {
-        return Ok([WHOLE.to_owned()].into());
-    }
-    shards(folder)?.ok_or_else(|| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        ModelError::file(
-            folder,
-            no_weights(entries.map(|entry| entry.file_name().to_string_lossy().into_owned())),
-        )
-    })
-}
-
-/// The files that the index lists, if there is an index.
-pub(crate) fn shards(folder: &Path) -> Result<Option<BTreeSet<String>>, ModelError> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let path = folder.join(INDEX);
-    let Some(Index { weight_map }) = read_json(&path)? else { return Ok(None) };
-    let shards: BTreeSet<String> = weight_map.into_values().collect();
-    let inside = |name: &str| {
-        Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    };
-    match shards.iter().find(|name| !inside(name)) {
-        Some(name) => {
-            Err(ModelError::file(&path, format_args!("shard {name:?} lies outside the model's folder")))
-        }
-        None => Ok(Some(shards)),
-    }
-}
-
-/// Explains a model that has these files but no weights that Plimsoll reads.
-pub(crate) fn no_weights(files: impl Iterator<Item = String>) -> String {
-    let files: BTreeSet<String> = files.collect();
-    let ending = |endings: &[&str]| files.iter().find(|name| endings.iter().any(|end| name.ends_with(end)));
-    let advice = if let Some(name) = ending(&[".safetensors"]) {
-        format!("rename {name} if it is the whole model, or else add the index")
-    } else if let Some(name) = ending(&[".gguf"]) {
-        format!("{name} is GGUF, which is not read; use the model's safetensors release")
-    } else if let Some(name) = ending(&[".bin", ".pt", ".pth"]) {
-        format!(
-            "{name} is a pickle, which is never read; save the model again with transformers' save_pretrained"
-        )
-    } else {
-        "download the weights too".to_owned()
-    };
-    format!("there is no {WHOLE} or {INDEX}; {advice}")
 }
 
 fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {

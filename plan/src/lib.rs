@@ -13,5 +13,6 @@ pub mod units;
 
 mod files;
 mod tokenizer;
+mod weight_files;
 
 pub use files::ModelError;

@@ -1,6 +1,6 @@
 //! The flags that `plimsoll serve` shares with `plimsoll-worker` and passes on to it.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{fmt, num::NonZeroUsize, time::Duration};
 
 use clap::{Args, ValueEnum};
 
@@ -36,6 +36,10 @@ pub struct PlanOptions {
     /// The number type of weights and the KV cache
     #[arg(long, env = "PLIMSOLL_DTYPE", value_enum, ignore_case = true, default_value_t)]
     pub dtype: DtypeChoice,
+
+    /// Pack the weights into fewer bits as they are loaded, at some cost in quality [default: never]
+    #[arg(long, env = "PLIMSOLL_QUANTIZE", value_enum, ignore_case = true)]
+    pub quantize: Option<Quantize>,
 
     /// The kernels to use
     #[arg(long, env = "PLIMSOLL_BACKEND", value_enum, ignore_case = true, default_value_t)]
@@ -90,9 +94,10 @@ impl EngineOptions {
         }
         let time = |time: Duration| humantime::format_duration(time).to_string();
         let Self { idle_release, idle_unload, threads, sim_neighbour, plan } = self.clone();
-        let PlanOptions { dtype, backend, memory_limit, context, kv_cache_tokens, offload } = plan;
+        let PlanOptions { dtype, quantize, backend, memory_limit, context, kv_cache_tokens, offload } = plan;
         [
             ("dtype", name(dtype)),
+            ("quantize", quantize.and_then(name)),
             ("backend", name(backend)),
             ("memory-limit", memory_limit.map(|bytes| bytes.0.to_string())),
             ("context", context.map(|tokens| tokens.to_string())),
@@ -118,9 +123,25 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Offload {
-    /// Refuse it
+    /// Run as few of its layers on the CPU as leave the card room for a useful context
     #[default]
+    Auto,
+    /// Refuse it
     Never,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Quantize {
+    /// 8.5 bits a weight
+    Int8,
+    /// 4.5 bits a weight, and 8 for the embeddings and the head
+    Int4,
+}
+
+impl fmt::Display for Quantize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Int8 { "int8" } else { "int4" })
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

@@ -14,7 +14,9 @@ use hf_hub::{
 };
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{ModelError, headers, options::ModelOptions, text, units::Bytes};
+use crate::{
+    ModelError, config::QUANTIZATION_FILES, headers, options::ModelOptions, text, units::Bytes, weight_files,
+};
 
 /// How long the hub may take to list a model before the cache is used instead.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,7 +26,8 @@ pub async fn locate(options: &ModelOptions) -> Result<PathBuf, ModelError> {
     find(options, Files::All).await
 }
 
-/// Returns a folder that holds at least the model's `config.json`. It downloads nothing else.
+/// Returns a folder that holds at least the model's `config.json` and its quantisation settings. It
+/// downloads nothing else.
 pub async fn locate_config(options: &ModelOptions) -> Result<PathBuf, ModelError> {
     find(options, Files::Config).await
 }
@@ -118,29 +121,24 @@ impl Hub<'_> {
     }
 
     async fn download_all(&self, files: &[String]) -> Result<PathBuf, ModelError> {
-        let has = |name: &str| files.iter().any(|file| file == name);
-        if !has(headers::WHOLE) && !has(headers::INDEX) {
-            return Err(self.refuse(headers::no_weights(files.iter().cloned())));
-        }
-
+        let has = |name: &&str| files.iter().any(|file| file == name);
+        let entry = weight_files::entry(files).map_err(|problem| self.refuse(problem))?;
         let mut folder = self.download("config.json", self.revision).await?;
         folder.pop();
+        // A snapshot is named after its commit. Asking for that keeps the files together if the branch moves.
+        let commit = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        for name in QUANTIZATION_FILES.into_iter().filter(has) {
+            self.download(name, &commit).await?;
+        }
         if self.wanted == Files::Config {
             return Ok(folder);
         }
 
-        // A snapshot is named after its commit. Asking for that keeps the files together if the branch moves.
-        let commit = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        for name in text::FILES.into_iter().filter(|name| has(name)) {
+        for name in text::FILES.into_iter().filter(has).chain([entry]) {
             self.download(name, &commit).await?;
         }
-        if has(headers::WHOLE) {
-            self.download(headers::WHOLE, &commit).await?;
-        } else {
-            self.download(headers::INDEX, &commit).await?;
-            for shard in headers::shards(&folder)?.unwrap_or_default() {
-                self.download(&shard, &commit).await?;
-            }
+        for shard in weight_files::shards(&folder, entry)?.iter().filter(|shard| *shard != entry) {
+            self.download(shard, &commit).await?;
         }
         Ok(folder)
     }

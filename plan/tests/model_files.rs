@@ -87,11 +87,35 @@ fn another_spelling_of_a_config_means_the_same() {
 fn a_config_that_cannot_be_honoured_is_refused_by_name() {
     for (keys, expected) in [
         (
-            json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "hidden_size": null}),
-            "GPT2LMHeadModel",
+            json!({"model_type": "falcon", "architectures": ["FalconForCausalLM"], "hidden_size": null}),
+            "\"falcon\") is not supported; Plimsoll runs LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3",
+        ),
+        (
+            json!({"model_type": "gpt2", "architectures": null, "scale_attn_by_inverse_layer_idx": true}),
+            "inverse_layer_idx",
+        ),
+        (json!({"model_type": "gpt2", "architectures": null, "activation_function": "relu"}), "relu"),
+        (
+            json!({"model_type": "mistral", "architectures": null, "layer_types": ["chunked_attention"]}),
+            "chunked_attention",
+        ),
+        (
+            json!({"model_type": "mistral", "architectures": null, "sliding_window": 0}),
+            "`sliding_window` is 0",
         ),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
-        (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
+        (json!({"quantization_config": {"bits": 3}}), "`bits` is 3"),
+        (json!({"quantization_config": {"group_size": 0}}), "`group_size` is 0"),
+        (
+            json!({"quantization_config": {"quant_method": "bitsandbytes"}}),
+            "\"bitsandbytes\" is not supported",
+        ),
+        (
+            json!({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}),
+            "`version` \"gemv\" is not supported",
+        ),
+        (json!({"quantization_config": {"checkpoint_format": "marlin"}}), "\"marlin\" is not supported"),
+        (json!({"quantization_config": {"dynamic": {"+:.*mlp": {"bits": 8}}}}), "`dynamic`"),
         (json!({"rope_parameters": {"rope_type": "longrope"}}), "\"longrope\" is not supported"),
         (json!({"rope_parameters": {"rope_type": "linear"}}), "needs `factor`"),
         (json!({"rope_parameters": {"rope_theta": -1}}), "rope_theta"),
@@ -121,6 +145,75 @@ fn sizes_from_the_config_are_those_of_the_files() {
     let tied = tiny().read("model.safetensors");
     let header = 8 + u64::from_le_bytes(*tied.first_chunk().unwrap()) as usize;
     assert_eq!(2 * config_with(&json!({})).unwrap().parameters(), tied.len() - header);
+}
+
+#[test]
+fn windows_are_read_as_each_version_of_transformers_wrote_them() {
+    let windows = |model, keys: Value| {
+        let folder = Folder::copy_of(model).with_keys("config.json", &keys);
+        ModelConfig::read(folder.path())
+            .unwrap()
+            .layers
+            .iter()
+            .map(|layer| layer.heads.window)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(windows("mistral", json!({"sliding_window": null})), [None, None]);
+    assert_eq!(windows("tiny", json!({"model_type": "mistral", "architectures": null})), [Some(4096); 2]);
+    assert_eq!(windows("tiny", json!({"sliding_window": 9})), [None, None]);
+    assert_eq!(windows("qwen2", json!({"layer_types": null})), [None, Some(70)]);
+    assert_eq!(
+        windows("qwen2", json!({"layer_types": ["sliding_attention", "full_attention"]})),
+        [Some(70), None]
+    );
+    assert_eq!(windows("qwen2", json!({"layer_types": null, "use_sliding_window": false})), [None, None]);
+}
+
+#[test]
+fn a_quantised_folder_in_an_older_tools_spelling_means_the_same() {
+    let checked = |folder: Folder| {
+        let mut config = ModelConfig::read(folder.path())?;
+        Headers::read(folder.path(), &mut config).map(|_| config)
+    };
+    let bare = |model| Folder::copy_of(model).with_keys("config.json", &json!({"quantization_config": null}));
+    let old_awq =
+        bare("awq").with("quant_config.json", r#"{"w_bit": 4, "q_group_size": 32, "version": "GEMM"}"#);
+    assert_eq!(checked(old_awq).unwrap(), checked(Folder::copy_of("awq")).unwrap());
+
+    let weights = bare("gptq4").read("model.safetensors");
+    let old_gptq = bare("gptq4").with("quantize_config.json", r#"{"bits": 4, "group_size": 32}"#);
+    let old_gptq = old_gptq.without("model.safetensors").with("gptq_model-4bit-32g.safetensors", weights);
+    assert_eq!(checked(old_gptq).unwrap(), checked(Folder::copy_of("gptq4")).unwrap());
+
+    assert_refused(checked(bare("gptq4")), "it is quantised, but no `quantization_config`");
+    assert_refused(
+        checked(bare("gptq4").with("quantize_config.json", r#"{"group_size": 16}"#)),
+        "q_proj.qzeros has shape",
+    );
+}
+
+#[test]
+fn modules_that_awq_left_alone_are_costed_as_floats_from_the_config_alone() {
+    for model in ["awq", "awq_partial"] {
+        let folder = Folder::copy_of(model);
+        let config = ModelConfig::read(folder.path()).unwrap();
+        let target =
+            cost::Target::new(&config, cost::Processor::Cpu { threads: 1 }, Dtype::F16, &Default::default())
+                .unwrap();
+        let planned = cost::MemoryPlan::new(&config, &target, cost::Room::on_empty_card(Bytes(1 << 30)))
+            .unwrap()
+            .weights;
+        // In memory a zero has 16 bits, and in the file it has 4.
+        let file = folder.read("model.safetensors");
+        let (header, data) = file[8..].split_at(u64::from_le_bytes(*file.first_chunk().unwrap()) as usize);
+        let header: serde_json::Map<_, _> = serde_json::from_slice(header).unwrap();
+        let zeros = header
+            .iter()
+            .filter(|(name, _)| name.ends_with("qzeros"))
+            .map(|(_, entry)| &entry["data_offsets"]);
+        let zeros: u64 = zeros.map(|range| range[1].as_u64().unwrap() - range[0].as_u64().unwrap()).sum();
+        assert_eq!(planned, Bytes(data.len() as u64 + 3 * zeros), "{model}");
+    }
 }
 
 #[test]

@@ -101,6 +101,7 @@ pub fn observe(status: &GetStatusResponse) {
             ("free", memory.free_bytes),
             ("weights", memory.weights_bytes),
             ("kv_cache", memory.kv_cache_bytes),
+            ("offloaded", memory.offloaded_bytes),
         ] {
             gauge!(MEMORY, "worker" => name(), "kind" => kind).set(bytes as f64);
         }

@@ -4,12 +4,15 @@
 mod choices;
 mod command_line;
 mod endpoints;
+mod gpt2;
 mod http;
 mod hub;
 mod load;
 mod memory;
+mod offload;
 mod processes;
 mod requests;
+mod small_card;
 mod smollm2;
 mod soak;
 mod text;

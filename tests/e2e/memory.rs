@@ -129,7 +129,7 @@ async fn what_plan_says_is_needed_is_exactly_what_a_worker_needs() {
     assert!(json(needed)["fits"] == true && json(needed - 1)["fits"] == false);
     assert!(
         plan(only_config.path(), &format!("--context 3000 --vram {}", needed - 1))
-            .contains("fit with:\n  --context 2816\n")
+            .contains("fit with:\n  --context 2816 ")
     );
 
     // With no weights to read, the refusal can only come from the config.

@@ -3,6 +3,7 @@
 
 mod neighbour;
 mod process;
+mod random_gptq;
 mod server;
 
 use std::{
@@ -12,7 +13,8 @@ use std::{
 };
 
 pub use neighbour::Neighbour;
-pub use process::{Process, command, is_alive, resident_kib, signal};
+pub use process::{Process, command, is_alive, peak_resident_kib, resident_kib, signal};
+pub use random_gptq::random_gptq;
 pub use server::{Generation, Server, agent, finish_reading};
 use tempfile::TempDir;
 

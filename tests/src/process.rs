@@ -103,6 +103,15 @@ impl Drop for Process {
 
 /// A process's heap and stacks, without the code of its libraries.
 pub fn resident_kib(pid: u32) -> u64 {
+    kib(pid, "RssAnon:")
+}
+
+/// The most that a process has had in memory, with the code of its libraries.
+pub fn peak_resident_kib(pid: u32) -> u64 {
+    kib(pid, "VmHWM:")
+}
+
+fn kib(pid: u32, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -6,10 +6,10 @@ pub mod device;
 pub mod engine;
 pub mod memory;
 pub mod service;
+pub mod weights;
 
 mod error;
 mod model;
 mod scalar;
-mod weights;
 
 pub use error::{Error, Result};

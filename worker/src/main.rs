@@ -120,9 +120,21 @@ fn die_with(parent: i32) -> Result<()> {
 }
 
 fn announce(name: &str, runner: &Runner, options: &PlanOptions) {
-    let Runner { plan, config, dtype, .. } = runner;
-    tracing::info!("loaded {name} in {dtype} on backend {}", runner.backend_name());
+    let Runner { plan, config, target, .. } = runner;
+    let packed = config.quantization().map(|how| format!(" as {how}")).unwrap_or_default();
+    tracing::info!("loaded {name}{packed} in {} on backend {}", target.dtype, runner.backend_name());
     tracing::info!("memory plan: at most {} of {} ({plan})", plan.peak(), plan.room.limit);
+    if let Some(host) = &plan.host {
+        let other = if config.format.is_none() { "--quantize may make it fit, and " } else { "" };
+        tracing::warn!(
+            "the model does not fit the card, so {} of its {} layers are offloaded to the CPU, which is much slower; \
+             they take up to {} of host memory ({} of it weights); {other}--offload never refuses instead",
+            host.layers,
+            config.layers.len(),
+            plan.host_total(),
+            host.weights
+        );
+    }
     if plan.max_context < config.max_positions {
         let cause = if options.context.or(options.kv_cache_tokens).is_some() {
             "as the flags ask"

@@ -1,13 +1,19 @@
 //! The memory plan: overhead + weights + workspace + KV cache + spare + rounding + margin ≤ limit.
 
+mod offload;
 mod peaks;
 mod target;
+mod ways;
+mod weights;
 
 use std::fmt;
 
 pub use self::{
+    offload::HostPlan,
     peaks::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK},
     target::{BackendKind, CUDA_CONTEXT, Processor, Room, Target},
+    ways::{DoesNotFit, Way, ways},
+    weights::{PIECE_WEIGHTS, suits_int4_kernel, tile_rows},
 };
 use crate::{
     config::ModelConfig,
@@ -61,23 +67,21 @@ pub struct MemoryPlan {
     steps: Vec<(StepLimits, Bytes)>,
     /// The most that the weights take while they are loaded.
     pub loading: Bytes,
+    /// The layers on the device.
     layers: usize,
-}
-
-/// Even the leanest plan needs more than there is.
-#[derive(Debug, thiserror::Error)]
-pub struct DoesNotFit {
-    pub leanest: MemoryPlan,
-    /// Changes that would each make it fit.
-    pub remedies: Vec<String>,
+    /// The other layers, if there are any. No other field counts them.
+    pub host: Option<HostPlan>,
 }
 
 impl MemoryPlan {
     pub fn new(config: &ModelConfig, target: &Target, room: Room) -> Result<Self, Box<DoesNotFit>> {
-        let mut plan = Self::leanest(config, target, room);
-        if !plan.fits() {
-            return Err(Box::new(DoesNotFit { remedies: plan.remedies(config, target), leanest: plan }));
-        }
+        let refuse =
+            || DoesNotFit { leanest: Self::leanest(config, target, room), ways: ways(config, target, room) };
+        Self::fitting(config, target, room).ok_or_else(|| Box::new(refuse()))
+    }
+
+    fn fitting(config: &ModelConfig, target: &Target, room: Room) -> Option<Self> {
+        let mut plan = Some(Self::leanest(config, target, room)).filter(Self::fits)?;
         let wanted = target.wanted_context(config);
         let (page_size, least) = (plan.page_size, plan.pages);
         let wanted_pages = page_size.pages_for(wanted);
@@ -94,7 +98,7 @@ impl MemoryPlan {
 
         // The promise, though, rests only on what is free now.
         plan.max_context = wanted.min(page_size.tokens_in(affordable(&plan, room.free())));
-        Ok(plan)
+        Some(plan)
     }
 
     /// The smallest limit at which [`new`](Self::new) succeeds.
@@ -123,6 +127,11 @@ impl MemoryPlan {
     pub fn total(&self) -> Bytes {
         let running = self.fixed() + self.workspace() + self.kv_cache() + self.spare();
         self.room.overhead + running.max(self.loading + self.margin)
+    }
+
+    /// The most that offloaded layers take of the host's memory.
+    pub fn host_total(&self) -> Bytes {
+        self.host.as_ref().map_or(Bytes(0), |host| host.total(self.pages))
     }
 
     /// The most that the worker will use.
@@ -166,7 +175,9 @@ impl MemoryPlan {
 
     /// The smallest step, and the least context that the target accepts.
     fn leanest(config: &ModelConfig, target: &Target, room: Room) -> Self {
-        let (page_size, weights) = (target.backend.page_size(), target.dtype.size() * config.parameters());
+        let (page_size, weights) = (target.backend.page_size(), weights::split(config, target)[0]);
+        let layer_page = target.dtype.size() * 2 * config.heads().kv_width() * page_size.get();
+        let layers = config.layers.len() - target.host_layers;
         let context = target.context.or(target.kv_cache).unwrap_or(LEAST_CONTEXT).min(config.max_positions);
         let page_tables = Bytes(4) * page_size.pages_for(config.max_positions).0 * CARD_STEPS[0].1;
         let mut steps = steps(config, target);
@@ -176,17 +187,18 @@ impl MemoryPlan {
             rounding: if target.on_card() { ALLOCATOR_ROUNDING + page_tables } else { Bytes(0) },
             margin: LEAST_MARGIN + Bytes(weights.0 / 100),
             page_size,
-            page_bytes: kv_bytes_per_token(config, target.dtype) * page_size.get(),
+            page_bytes: layer_page * layers,
+            host: HostPlan::new(config, target, steps[0].0, layer_page),
             pages: page_size.pages_for(target.kv_cache.unwrap_or(context)),
             max_context: context,
             steps: steps.split_off(steps.len() - 1),
-            loading: peaks::loading(config, target, weights),
-            layers: config.layers,
+            loading: weights + weights::staging(config, target),
+            layers,
         }
     }
 
     fn fits(&self) -> bool {
-        self.total() <= self.room.available
+        self.total() <= self.room.available && self.host_total() <= self.room.host
     }
 
     fn fixed(&self) -> Bytes {
@@ -195,7 +207,8 @@ impl MemoryPlan {
 
     fn pages_in(&self, free: Bytes, workspace: Bytes) -> Pages {
         let page_and_its_spare = self.page_bytes + Bytes(self.page_bytes.0 / self.layers as u64);
-        Pages((free.saturating_sub(self.fixed() + workspace).0 / page_and_its_spare.0) as usize)
+        let pages = Pages((free.saturating_sub(self.fixed() + workspace).0 / page_and_its_spare.0) as usize);
+        self.host.as_ref().map_or(pages, |host| host.pages_in(self.room.host).min(pages))
     }
 
     /// With the leanest step.
@@ -215,32 +228,12 @@ impl MemoryPlan {
         };
         self.steps.iter().position(suits).unwrap_or(self.steps.len() - 1)
     }
-
-    fn remedies(&self, config: &ModelConfig, target: &Target) -> Vec<String> {
-        let fits = |target: Target| Self::leanest(config, &target, self.room).fits();
-        let most = self.longest_possible();
-        let context = target.context.unwrap_or(most).min(most).min(config.max_positions);
-        let shorter =
-            Target { kv_cache: target.kv_cache.map(|_| most), context: Some(context), ..target.clone() };
-
-        let mut remedies = Vec::new();
-        if most > Tokens(0) && fits(shorter) {
-            let cache = target.kv_cache.map(|_| format!("--kv-cache-tokens {}", most.0));
-            let context =
-                (target.context.is_some() || cache.is_none()).then(|| format!("--context {}", context.0));
-            remedies.push(cache.into_iter().chain(context).collect::<Vec<_>>().join(" "));
-        }
-        if target.dtype == Dtype::F32 && fits(Target { dtype: Dtype::F16, ..target.clone() }) {
-            remedies.push("--dtype f16".to_owned());
-        }
-        remedies
-            .push(format!("{} more memory", self.total().saturating_sub(self.room.available).rounded_up()));
-        remedies
-    }
 }
 
 fn steps(config: &ModelConfig, target: &Target) -> Vec<(StepLimits, Bytes)> {
     let sizes: &[_] = if target.on_card() { &CARD_STEPS } else { &CPU_STEPS };
+    let skipped = sizes.partition_point(|size| target.host_layers > 0 && size.0 > CPU_STEPS[0].0);
+    let sizes = &sizes[skipped..];
     let fit = sizes.iter().position(|size| target.too_long.is_none_or(|too_long| Tokens(size.0) < too_long));
     let limits = sizes[fit.unwrap_or(sizes.len() - 1)..]
         .iter()
@@ -249,31 +242,12 @@ fn steps(config: &ModelConfig, target: &Target) -> Vec<(StepLimits, Bytes)> {
 }
 
 pub fn kv_bytes_per_token(config: &ModelConfig, dtype: Dtype) -> Bytes {
-    dtype.size() * config.layers * 2 * config.heads.kv_width()
+    dtype.size() * config.layers.len() * 2 * config.heads().kv_width()
 }
 
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts: Vec<_> = self.parts().into_iter().map(|(name, bytes)| format!("{name} {bytes}")).collect();
         f.write_str(&parts.join(", "))
-    }
-}
-
-impl fmt::Display for DoesNotFit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { leanest, remedies } = self;
-        let Room { limit, available, .. } = leanest.room;
-        write!(
-            f,
-            "the model needs {} with a context of {} ({leanest}), but ",
-            leanest.total().rounded_up(),
-            leanest.max_context
-        )?;
-        if available < limit {
-            write!(f, "only {available} of {limit} is available")?;
-        } else {
-            write!(f, "the limit is {limit}")?;
-        }
-        write!(f, "; it would fit with {}", remedies.join(", or with "))
     }
 }

@@ -1,8 +1,11 @@
-//! The temporaries of a step and of loading. These formulas follow the worker's code tensor by
+//! The temporaries of a step. These formulas follow the worker's code tensor by
 //! tensor, and its tests hold them to what the simulated card measures.
 
-use super::{BackendKind, Processor, StepLimits, Target};
-use crate::{config::ModelConfig, units::Bytes};
+use super::{BackendKind, Processor, StepLimits, Target, weights};
+use crate::{
+    config::{Layer, ModelConfig},
+    units::Bytes,
+};
 
 /// The portable backend scores at most this many queries at once...
 pub const PORTABLE_QUERY_BLOCK: usize = 128;
@@ -21,23 +24,35 @@ const SCORES_PER_ROW: Bytes = Bytes(256);
 const SMALL_TENSORS: Bytes = Bytes(32 << 10);
 
 /// The most that the tensors of one step take at any moment.
-pub fn workspace(config: &ModelConfig, target: &Target, step: StepLimits) -> Bytes {
-    let ModelConfig { hidden_size: hidden, intermediate_size: inner, vocab_size, heads, .. } = *config;
-    let (tokens, rows) = (step.tokens.0, step.sequences);
-    let number = if target.backend == BackendKind::Cpu { F32 } else { target.dtype.size() };
+pub fn workspace<'a>(config: &'a ModelConfig, target: &Target, step: StepLimits) -> Bytes {
+    let ModelConfig { hidden_size: hidden, vocab_size, .. } = *config;
+    let (tokens, rows, heads) = (step.tokens.0, step.sequences, config.heads());
+    let number = target.activation_size();
     // A conversion between f32 and the activations' type is free when they are the same.
     let converted = if number == F32 { Bytes(0) } else { number };
-    let cublas = cublas_workspace(target.processor);
+    let product = |linear, tokens| weights::product_scratch(linear, config, target, tokens);
 
-    let norm = (F32 + converted) * hidden * tokens + F32 * tokens;
-    let rotation = (number + F32) * (heads.query_width() + heads.kv_width()) * tokens;
-    let mixing = attention_scratch(config, target, tokens, converted).max(number * hidden * tokens + cublas);
-    let mixing = number * heads.query_width() * tokens + mixing;
-    let attention = number * (hidden + heads.qkv_width()) * tokens + rotation.max(mixing);
-    let mlp = number * (2 * hidden + 3 * inner) * tokens + cublas;
-    let head = ((F32 * 2 + converted) * hidden * rows).max(number * (hidden + vocab_size) * rows + cublas);
-    let residual_and_angles = (F32 * hidden + Bytes(6) * heads.dim) * tokens;
-    let forward = residual_and_angles + norm.max(attention).max(mlp).max(head);
+    let norm = (F32 + converted) * hidden * tokens + F32 * (1 + usize::from(config.norm.centred)) * tokens;
+    let rotary = usize::from(config.learned_positions().is_none());
+    let rotation = (number + F32) * (heads.query_width() + heads.kv_width()) * tokens * rotary;
+    let scores = attention_scratch(config, target, tokens, converted);
+    let layer = |layer: &'a Layer| {
+        let head_norms =
+            F32 * (2 * heads.query_width() + heads.query) * tokens * usize::from(layer.head_norms.is_some());
+        let mixing = number * heads.query_width() * tokens
+            + scores.max(number * hidden * tokens + product(&layer.output, tokens));
+        let attention = number * (hidden + heads.qkv_width()) * tokens
+            + product(&layer.qkv, tokens).max(head_norms).max(rotation).max(mixing);
+        let down = number * (layer.down.inputs + hidden) * tokens + product(&layer.down, tokens);
+        attention.max(number * (hidden + layer.up.outputs()) * tokens + product(&layer.up, tokens).max(down))
+    };
+    let layers = config.layers.iter().map(layer).max().unwrap_or_default();
+    let logits = number * (hidden + vocab_size) * rows
+        + config.tables().last().map_or(Bytes(0), |head| product(head, rows));
+    let head = ((F32 * 2 + converted) * hidden * rows).max(logits);
+    let lookup = weights::lookup_scratch(&config.embeddings, target, tokens);
+    let residual_and_angles = (F32 * hidden + Bytes(6) * heads.dim * rotary) * tokens;
+    let forward = residual_and_angles + lookup.max(norm).max(layers).max(head);
 
     // Picks are made in an f32 copy of the logits. The CPU also copies one row to score it, and one to select in.
     let sampling = if target.on_card() {
@@ -51,7 +66,7 @@ pub fn workspace(config: &ModelConfig, target: &Target, step: StepLimits) -> Byt
 }
 
 fn attention_scratch(config: &ModelConfig, target: &Target, tokens: usize, converted: Bytes) -> Bytes {
-    let heads = config.heads;
+    let heads = config.heads();
     match (target.backend, target.processor) {
         (BackendKind::Cpu, Processor::Cpu { threads }) => {
             F32 * CPU_TASK_ROWS.max(heads.group()) * (target.wanted_context(config).0 + heads.dim) * threads
@@ -63,33 +78,10 @@ fn attention_scratch(config: &ModelConfig, target: &Target, tokens: usize, conve
                 heads.kv_width() * PORTABLE_KEY_BLOCK,
             );
             let scores = F32 * heads.query * queries * PORTABLE_KEY_BLOCK;
-            let product = results + cublas_workspace(target.processor);
+            let product = results + target.cublas_workspace();
             results * 2 + scores + F32 * keys + (converted * keys).max(product)
         }
         // Flash attention keeps one log-sum for each row and head.
         _ => F32 * heads.query * tokens,
     }
-}
-
-/// What cuBLAS and cuBLASLt borrow from the allocator for each product.
-fn cublas_workspace(processor: Processor) -> Bytes {
-    match processor {
-        Processor::Card(capability) if capability.major >= 9 => Bytes::mib(33),
-        Processor::Card(_) => Bytes::mib(9) + Bytes(128 << 10),
-        Processor::Cpu { .. } => Bytes(0),
-    }
-}
-
-/// The most that loading takes on the device. A matrix is read, converted, stacked and packed in
-/// host memory, so a card only ever sees finished weights.
-pub fn loading(config: &ModelConfig, target: &Target, weights: Bytes) -> Bytes {
-    if target.on_card() {
-        return weights;
-    }
-    let (stored, kept) = (target.stored.size(), target.dtype.size());
-    let staging = (stored * 2 + kept).max(kept * 3) * config.hidden_size;
-    // The embeddings come first, and the head second.
-    let earlier_table = kept * config.hidden_size * config.vocab_size * usize::from(!config.tied_embeddings);
-    let widest = config.heads.qkv_width().max(2 * config.intermediate_size);
-    (earlier_table + staging * config.vocab_size).max(weights + staging * widest)
 }

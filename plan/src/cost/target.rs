@@ -3,7 +3,7 @@
 use crate::{
     config::{Heads, ModelConfig},
     device::{Capability, Dtype},
-    options::{BackendChoice, PlanOptions},
+    options::{BackendChoice, Offload, PlanOptions},
     units::{Bytes, PageSize, Tokens},
 };
 
@@ -39,12 +39,14 @@ pub struct Room {
     pub available: Bytes,
     /// The part of that which is gone before anything is loaded: the CUDA context, or the process itself.
     pub overhead: Bytes,
+    /// What the host has for layers that are offloaded from a card.
+    pub host: Bytes,
 }
 
 impl Room {
-    /// A card that nothing else uses.
+    /// A card that nothing else uses, in a host with memory enough.
     pub fn on_empty_card(memory: Bytes) -> Self {
-        Self { limit: memory, available: memory, overhead: CUDA_CONTEXT }
+        Self { limit: memory, available: memory, overhead: CUDA_CONTEXT, host: Bytes(u64::MAX) }
     }
 
     /// What tensors can take now.
@@ -60,8 +62,9 @@ pub struct Target {
     /// Why a card gets the portable backend without having asked for it.
     pub flash_attention_needs: Option<String>,
     pub dtype: Dtype,
-    /// The checkpoint's own type.
-    pub stored: Dtype,
+    pub offload: Offload,
+    /// The first layers, which run on the CPU although the processor is a card. Fewer than all.
+    pub host_layers: usize,
     pub kv_cache: Option<Tokens>,
     pub context: Option<Tokens>,
     /// From the start-up probe: what a step takes beyond the formula.
@@ -71,7 +74,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Fails if the options cannot be honoured with any amount of memory.
+    /// `stored` is the checkpoint's own type. Fails if the options cannot be honoured with any amount of memory.
     pub fn new(
         config: &ModelConfig,
         processor: Processor,
@@ -97,7 +100,7 @@ impl Target {
             Processor::Cpu { .. } => (options.dtype.or(stored), None, BackendKind::Cpu),
             Processor::Card(capability) => {
                 let dtype = card_dtype(capability, options)?;
-                (dtype, flash_attention_needs(capability, dtype, config.heads), BackendKind::Cuda)
+                (dtype, flash_attention_needs(capability, dtype, config.heads()), BackendKind::Cuda)
             }
         };
         let asked_for_portable = options.backend == BackendChoice::Portable;
@@ -112,7 +115,8 @@ impl Target {
             backend,
             flash_attention_needs,
             dtype,
-            stored,
+            offload: options.offload,
+            host_layers: 0,
             kv_cache,
             context,
             surplus: Bytes(0),
@@ -127,6 +131,38 @@ impl Target {
 
     pub fn on_card(&self) -> bool {
         matches!(self.processor, Processor::Card(_))
+    }
+
+    /// An untied table is only looked up in, so it goes to the host with the first layer.
+    pub fn embeds_on_host(&self, config: &ModelConfig) -> bool {
+        self.host_layers > 0 && !config.tied_embeddings
+    }
+
+    /// Where and how the offloaded layers run.
+    pub fn host(&self) -> Self {
+        let processor =
+            Processor::Cpu { threads: std::thread::available_parallelism().map_or(1, usize::from) };
+        Self {
+            processor,
+            backend: BackendKind::Cpu,
+            flash_attention_needs: None,
+            host_layers: 0,
+            surplus: Bytes(0),
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn activation_size(&self) -> Bytes {
+        if self.backend == BackendKind::Cpu { Dtype::F32 } else { self.dtype }.size()
+    }
+
+    /// What cuBLAS and cuBLASLt borrow from the allocator for each product.
+    pub(super) fn cublas_workspace(&self) -> Bytes {
+        match self.processor {
+            Processor::Card(capability) if capability.major >= 9 => Bytes::mib(33),
+            Processor::Card(_) => Bytes::mib(9) + Bytes(128 << 10),
+            Processor::Cpu { .. } => Bytes(0),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Error, Result};
 use clap::{Args, builder::BoolishValueParser};
 use plimsoll_plan::{
     config::ModelConfig,
-    cost::{self, DoesNotFit, MemoryPlan, Processor, Room, Target},
+    cost::{self, DoesNotFit, MemoryPlan, Processor, Room, Target, Way},
     device::{Capability, Dtype},
     headers::Headers,
     options::{ModelOptions, PlanOptions},
@@ -40,12 +40,19 @@ pub struct Plan {
 
 struct Answer {
     dtype: Dtype,
+    quantization: Option<String>,
+    layers: usize,
+    /// The layers that a worker with these flags would run on the CPU.
+    host_layers: usize,
+    /// Changes that would make it fit, or give it more context.
+    ways: Vec<Way>,
     kv_bytes_per_token: Bytes,
     model_context: Tokens,
     /// What a worker would guarantee with no `--context`, or with it if that is more.
     max_context: Tokens,
     /// The least memory with which a worker starts.
     needed: Bytes,
+    /// For the whole model on the card.
     outcome: Result<MemoryPlan, Box<DoesNotFit>>,
 }
 
@@ -53,11 +60,12 @@ impl Plan {
     pub async fn run(self) -> Result<()> {
         let folder = source::locate_config(&self.model).await?;
         let mut config = ModelConfig::read(&folder)?;
-        // A card holds weights in the planned type, so headers add only a check, and an untied head.
+        // A card holds weights in the planned type, so headers add only a check, an untied head, and
+        // which modules a quantiser really packed.
         if Headers::are_in(&folder) {
             Headers::read(&folder, &mut config)?;
         }
-        let answer = self.answer(&config)?;
+        let answer = self.answer(&config.quantized(self.options.quantize).map_err(Error::msg)?)?;
         let text =
             if self.json { serde_json::to_string_pretty(&answer.json())? } else { self.describe(&answer) };
         Ok(client::print(&(text + "\n"))?)
@@ -71,6 +79,10 @@ impl Plan {
         let unbound = MemoryPlan::new(config, &Target { context: None, ..target.clone() }, room);
         Ok(Answer {
             dtype: target.dtype,
+            quantization: config.quantization(),
+            layers: config.layers.len(),
+            host_layers: target.placed(config, room).host_layers,
+            ways: cost::ways(config, &target, room),
             kv_bytes_per_token: cost::kv_bytes_per_token(config, target.dtype),
             model_context: config.max_positions,
             max_context: outcome
@@ -88,9 +100,8 @@ impl Plan {
         let Answer { dtype, kv_bytes_per_token, model_context, max_context, needed, .. } = answer;
         let needed = needed.rounded_up();
         let (plan, verdict) = (answer.plan(), if answer.outcome.is_ok() { "fits" } else { "does not fit" });
-        let limit = plan.room.limit;
-        let mut lines =
-            vec![format!("{} in {dtype} {verdict} in {limit}.", self.model.name()), String::new()];
+        let (limit, form) = (plan.room.limit, answer.quantization.clone().unwrap_or(dtype.to_string()));
+        let mut lines = vec![format!("{} in {form} {verdict} in {limit}.", self.model.name()), String::new()];
         lines.extend(chart(plan));
         lines.push(String::new());
         match &answer.outcome {
@@ -115,14 +126,22 @@ impl Plan {
                         longest.0
                     ));
                 }
+                if !answer.ways.is_empty() {
+                    lines.push("\nIt would have a longer context with:".to_owned());
+                    lines.extend(answer.ways.iter().map(|way| answer.describe(way)));
+                }
             }
             Err(refusal) => {
                 lines.push(format!(
                     "It needs {needed} with a context of {}. It would fit with:",
                     plan.max_context
                 ));
-                lines.extend(refusal.remedies.iter().map(|remedy| format!("  {remedy}")));
+                lines.extend(answer.ways.iter().map(|way| answer.describe(way)));
+                lines.extend(refusal.remedies().last().map(|more| format!("  {more}")));
             }
+        }
+        if answer.host_layers > 0 {
+            lines.push("\n`plimsoll serve` offloads unless it is given --offload never. Layers on the CPU are much slower.".to_owned());
         }
         lines.join("\n")
     }
@@ -131,6 +150,22 @@ impl Plan {
 impl Answer {
     fn plan(&self) -> &MemoryPlan {
         self.outcome.as_ref().unwrap_or_else(|refusal| &refusal.leanest)
+    }
+
+    fn describe(&self, Way { flags, plan }: &Way) -> String {
+        let host = plan.host.as_ref().map(|host| {
+            let memory = host.total(plan.pages).rounded_up();
+            format!(
+                "; {} of {} layers on the CPU, in up to {memory} of host memory",
+                host.layers, self.layers
+            )
+        });
+        format!(
+            "  {flags:<16} {} of weights, and a context of {}{}",
+            plan.weights,
+            plan.max_context,
+            host.unwrap_or_default()
+        )
     }
 
     fn json(&self) -> Value {
@@ -149,11 +184,28 @@ impl Answer {
             ("context_tokens", json!(plan.max_context.0)),
             ("streams", json!(if fits { plan.streams() } else { 0 })),
             ("step_tokens", json!(plan.step().tokens.0)),
-            ("remedies", json!(self.outcome.as_ref().err().map_or(&[][..], |refusal| &refusal.remedies))),
+            (
+                "remedies",
+                json!(self.outcome.as_ref().err().map(|refusal| refusal.remedies()).unwrap_or_default()),
+            ),
+            ("quantization", json!(self.quantization)),
+            ("layers", json!(self.layers)),
+            ("offloaded_layers", json!(self.host_layers)),
+            ("ways", self.ways.iter().map(way_json).collect()),
         ];
         fields.extend(rest.map(|(name, value)| (name.to_owned(), value)));
         fields.into()
     }
+}
+
+fn way_json(Way { flags, plan }: &Way) -> Value {
+    json!({
+        "flags": flags,
+        "weights_bytes": plan.weights.0,
+        "max_context_tokens": plan.max_context.0,
+        "offloaded_layers": plan.host.as_ref().map_or(0, |host| host.layers),
+        "host_bytes": plan.host_total().0,
+    })
 }
 
 /// One row for each part, starting where the one before it ends, with a line at the limit.

@@ -60,15 +60,22 @@ fn describe_worker(worker: &WorkerStatus) -> String {
         String::new()
     };
     let unloaded = if memory.weights_bytes == 0 { "; weights unloaded" } else { "" };
+    let packed =
+        if worker.quantization.is_empty() { String::new() } else { format!("{} in ", worker.quantization) };
+    let offload = (worker.offloaded_layers > 0).then(|| {
+        let [used, planned] = [memory.offloaded_bytes, memory.offloaded_planned_peak_bytes].map(Bytes);
+        let WorkerStatus { offloaded_layers, layers, .. } = worker;
+        format!("\n  offload   {offloaded_layers} of {layers} layers run on the CPU, in {used} of host memory; planned {planned}")
+    });
     [
-        format!("worker {name}: {device}, {dtype}, backend {backend}, pid {pid}"),
+        format!("worker {name}: {device}, {packed}{dtype}, backend {backend}, pid {pid}"),
         format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}{unloaded}", bar(used.0, limit.0)),
         format!("  KV cache  {}  {held} of {cache} tokens, {prefixes} more cached; context {context}{squeezed}", bar(held, cache)),
         format!(
             "  requests  {requests_running} running, {requests_accepted} accepted, {preemptions} preemptions, {oom_recoveries} recoveries"
         ),
     ]
-    .join("\n")
+    .join("\n") + &offload.unwrap_or_default()
 }
 
 fn bar(part: u64, whole: u64) -> String {

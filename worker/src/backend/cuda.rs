@@ -1,16 +1,23 @@
 //! libtorch's paged flash attention: one call serves a whole mixed batch.
 
-use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
+use plimsoll_plan::{
+    config::Heads,
+    cost::{BackendKind, suits_int4_kernel},
+    device::Dtype,
+};
 use tch::{Device, Tensor};
 
 use super::{
     Backend, Layout, Matrix,
     dense::{self, DenseMatrix, Operands},
+    int4::Int4Matrix,
     score_scale,
+    tiled::TiledMatrix,
 };
 use crate::{
     Result,
     batch::{Batch, Span},
+    weights::{Floats, Quantized},
 };
 
 /// With more splits, the paged kernel leaves rows unwritten (pytorch/pytorch#194167).
@@ -19,11 +26,11 @@ const NUM_SPLITS: i64 = 1;
 /// can then write a grouped-query result into a reshaped copy of `out`.
 const WINDOW_RIGHT: i64 = 0;
 
-pub struct Cuda(Layout);
+pub struct Cuda(Dtype);
 
 impl Cuda {
     pub fn new(dtype: Dtype) -> Self {
-        Self(Layout::uniform(Device::Cuda(0), dtype))
+        Self(dtype)
     }
 }
 
@@ -37,18 +44,26 @@ impl Backend for Cuda {
     }
 
     fn layout(&self) -> Layout {
-        self.0
+        Layout::uniform(Device::Cuda(0), self.0)
     }
 
-    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
-        DenseMatrix::upload(weight, self.0.device)
+    fn matrix(&self, weight: &Floats) -> Result<Box<dyn Matrix>> {
+        DenseMatrix::upload(weight, self.layout())
+    }
+
+    fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
+        match suits_int4_kernel(self.0, weight.packing, weight.rows, weight.columns) {
+            true => Int4Matrix::upload(weight, self.layout().device),
+            false => TiledMatrix::upload(weight, self.layout()),
+        }
     }
 
     fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
         let Operands { queries, keys, values } = dense::store(heads, qkv, cache, batch)?;
         let most = |of: fn(&Span) -> usize| batch.spans.iter().map(of).max().unwrap_or(0) as i64;
-        let (dropout, is_causal, return_debug_mask, window_left, alibi_slopes) =
-            (0.0, true, false, None, None);
+        let (dropout, is_causal, return_debug_mask, alibi_slopes) = (0.0, true, false, None);
+        // The kernel's window does not count the token itself.
+        let window_left = heads.window.map(|window| window as i64 - 1);
         let _logsumexp = Tensor::f_internal_flash_attention_forward_no_dropout_inplace(
             out,
             &queries,

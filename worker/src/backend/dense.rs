@@ -1,23 +1,28 @@
 //! Tensors in libtorch's ordinary order, as the cuda and portable backends both keep them.
 
 use plimsoll_plan::config::Heads;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
-use super::Matrix;
-use crate::{Result, batch::Batch};
+use super::{Layout, Matrix, product_of};
+use crate::{Result, batch::Batch, weights::Floats};
 
 pub struct DenseMatrix(Tensor);
 
 impl DenseMatrix {
-    pub fn upload(weight: &Tensor, device: Device) -> Result<Box<dyn Matrix>> {
-        Ok(Box::new(Self(weight.f_to_device(device)?)))
+    pub fn upload(weight: &Floats, layout: Layout) -> Result<Box<dyn Matrix>> {
+        let whole =
+            Tensor::f_empty([weight.rows as i64, weight.columns as i64], (layout.weights, layout.device))?;
+        for piece in weight.pieces(layout.weights) {
+            let (first, piece) = piece?;
+            whole.f_narrow(0, first as i64, piece.size2()?.0)?.f_copy_(&piece.f_contiguous()?)?;
+        }
+        Ok(Box::new(Self(whole)))
     }
 }
 
 impl Matrix for DenseMatrix {
-    fn multiply(&self, x: &Tensor, out: &Tensor) -> Result<()> {
-        let _ = x.f_mm_out(out, &self.0.f_tr()?)?;
-        Ok(())
+    fn multiply(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(x.f_mm_out(&product_of(x, self.0.size2()?.0)?, &self.0.f_tr()?)?)
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {

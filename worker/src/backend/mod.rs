@@ -5,14 +5,21 @@ pub mod cuda;
 pub mod portable;
 pub mod self_check;
 
+mod arranged;
 mod choice;
 mod dense;
+mod int4;
+mod tiled;
 
-pub use choice::choose;
+pub use self::{arranged::Arranged, choice::choose};
 use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use tch::{Device, Kind, Tensor};
 
-use crate::{Result, batch::Batch};
+use crate::{
+    Result,
+    batch::Batch,
+    weights::{Floats, Quantized},
+};
 
 pub trait Backend {
     fn kind(&self) -> BackendKind;
@@ -22,8 +29,10 @@ pub trait Backend {
 
     fn layout(&self) -> Layout;
 
-    /// Takes a `[rows, columns]` host tensor of the weights' type.
-    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>>;
+    fn matrix(&self, weight: &Floats) -> Result<Box<dyn Matrix>>;
+
+    /// A matrix that stays packed. It multiplies by the packed columns: [`Arranged`] sees to the true ones.
+    fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>>;
 
     /// Stores the batch's keys and values in `cache`, one layer of a [`KvCache`](crate::memory::KvCache),
     /// and then lets each token attend to its own sequence so far.
@@ -34,8 +43,8 @@ pub trait Backend {
 
 /// A `[rows, columns]` weight matrix, in whatever form its backend multiplies fastest.
 pub trait Matrix {
-    /// `out = x · selfᵀ`, where `x` is `[n, columns]` and `out` is `[n, rows]`.
-    fn multiply(&self, x: &Tensor, out: &Tensor) -> Result<()>;
+    /// `[n, rows]`: `x · selfᵀ`, where `x` is `[n, columns]`.
+    fn multiply(&self, x: &Tensor) -> Result<Tensor>;
 
     /// `[ids, columns]`: the rows with these indices, as activations.
     fn select(&self, ids: &Tensor) -> Result<Tensor>;
@@ -62,6 +71,11 @@ pub fn kind_of(dtype: Dtype) -> Kind {
         Dtype::F16 => Kind::Half,
         Dtype::Bf16 => Kind::BFloat16,
     }
+}
+
+/// Room for the product of `x` and a matrix of this many rows.
+fn product_of(x: &Tensor, rows: i64) -> Result<Tensor> {
+    Ok(Tensor::f_empty([x.size2()?.0, rows], (x.f_kind()?, x.device()))?)
 }
 
 /// What attention scores are multiplied by.

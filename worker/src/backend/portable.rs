@@ -16,8 +16,14 @@ use super::{
     Backend, Layout, Matrix,
     dense::{self, DenseMatrix, Operands},
     score_scale,
+    tiled::TiledMatrix,
 };
-use crate::{Result, batch::Batch, scalar::scalar};
+use crate::{
+    Result,
+    batch::Batch,
+    scalar::scalar,
+    weights::{Floats, Quantized},
+};
 
 pub struct Portable(Layout);
 
@@ -40,8 +46,12 @@ impl Backend for Portable {
         self.0
     }
 
-    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
-        DenseMatrix::upload(weight, self.0.device)
+    fn matrix(&self, weight: &Floats) -> Result<Box<dyn Matrix>> {
+        DenseMatrix::upload(weight, self.layout())
+    }
+
+    fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
+        TiledMatrix::upload(weight, self.0)
     }
 
     fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
@@ -76,20 +86,11 @@ impl Sequence<'_> {
             .f_transpose(0, 1)?
             .f_reshape([kv, -1, dim])?;
 
-        let mut softmax = None;
-        for positions in blocks(0..start + rows.len(), PORTABLE_KEY_BLOCK) {
+        let (mut softmax, first, page) = (None, self.heads.first_seen(start), self.batch.page_size.get());
+        for block in blocks(first / page * page..start + rows.len(), PORTABLE_KEY_BLOCK) {
+            let positions = block.start.max(first)..block.end;
             let scores = queries.f_bmm(&self.gather(&self.operands.keys, &positions)?.f_transpose(1, 2)?)?;
-            // Only the keys of these same rows, after the first, can lie in a row's future.
-            let late = positions.start.max(start + 1)..positions.end;
-            if !late.is_empty() {
-                let own = rows_of(&self.batch.positions, rows)?;
-                let future = rows_of(&own, &(late.start - start..late.end - start))?
-                    .f_gt_tensor(&own.f_unsqueeze(1)?)?;
-                let by_row = scores.f_view([-1, count, positions.len() as i64])?;
-                let mut exposed =
-                    by_row.f_narrow(2, (late.start - positions.start) as i64, late.len() as i64)?;
-                let _ = exposed.f_masked_fill_tensor_(&future, &scalar(f32::NEG_INFINITY)?)?;
-            }
+            self.mask(&scores.f_view([-1, count, positions.len() as i64])?, rows, start, &positions)?;
             softmax = Some(RunningSoftmax::fold(
                 softmax,
                 scores,
@@ -100,12 +101,44 @@ impl Sequence<'_> {
         Ok(softmax.values.f_div(&softmax.total)?.f_view([-1, count, dim])?.f_transpose(0, 1)?)
     }
 
-    /// `[kv heads, positions, dim]` in f32. `positions` starts at a page boundary.
+    /// Hides from each row the keys that come after it, and those that its window has passed.
+    /// `scores` is `[heads, rows, positions]`.
+    fn mask(
+        &self,
+        scores: &Tensor,
+        rows: &Range<usize>,
+        start: usize,
+        positions: &Range<usize>,
+    ) -> Result<()> {
+        let own = rows_of(&self.batch.positions, rows)?;
+        let hide = |keys: Range<usize>, first_row: usize, later: bool| -> Result<()> {
+            let (theirs, ours) = (rows_of(&own, &(first_row..first_row + keys.len()))?, own.f_unsqueeze(1)?);
+            let hidden = if later { theirs.f_gt_tensor(&ours)? } else { theirs.f_lt_tensor(&ours)? };
+            let mut exposed = scores.f_narrow(2, (keys.start - positions.start) as i64, keys.len() as i64)?;
+            Ok(exposed.f_masked_fill_tensor_(&hidden, &scalar(f32::NEG_INFINITY)?).map(drop)?)
+        };
+        // Only the keys of these same rows, after the first, can lie in a row's future.
+        let late = positions.start.max(start + 1)..positions.end;
+        if !late.is_empty() {
+            hide(late.clone(), late.start - start, true)?;
+        }
+        // Likewise, each early key is the oldest that one of these rows sees, and is hidden from the later ones.
+        let early = positions.start..self.heads.first_seen(start + rows.len() - 1);
+        match self.heads.window {
+            Some(window) if !early.is_empty() => hide(early.clone(), early.start + window - 1 - start, false),
+            _ => Ok(()),
+        }
+    }
+
+    /// `[kv heads, positions, dim]` in f32.
     fn gather(&self, cache: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
         let page = self.batch.page_size.get();
         let pages = rows_of(&self.pages, &(positions.start / page..positions.end.div_ceil(page)))?;
+        let skipped = positions.start % page;
         let tokens = cache.f_index_select(0, &pages)?.f_flatten(0, 1)?;
-        Ok(rows_of(&tokens, &(0..positions.len()))?.f_to_kind(Kind::Float)?.f_transpose(0, 1)?)
+        Ok(rows_of(&tokens, &(skipped..skipped + positions.len()))?
+            .f_to_kind(Kind::Float)?
+            .f_transpose(0, 1)?)
     }
 }
 
@@ -117,7 +150,7 @@ struct RunningSoftmax {
 }
 
 impl RunningSoftmax {
-    /// Every row sees position 0, so `max` is finite from the first block on.
+    /// Every row sees a key of the first block, so `max` is finite from the first block on.
     fn fold(earlier: Option<Self>, mut scores: Tensor, values: &Tensor) -> Result<Self> {
         let mut max = scores.f_amax(-1, true)?;
         if let Some(earlier) = &earlier {

@@ -1,15 +1,19 @@
 //! Compares a fast backend with the portable one on tiny inputs.
 
-use plimsoll_plan::{config::Heads, units::Pages};
+use plimsoll_plan::{
+    config::{Bits, Heads, Packing},
+    units::Pages,
+};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use tch::{Device, Kind, Tensor};
 
-use super::{Backend, portable::Portable};
+use super::{Arranged, Backend, portable::Portable};
 use crate::{
     Error, Result,
     batch::{Batch, Chunk},
     memory::{KvCache, PageId},
     scalar::scalar,
+    weights::{Floats, quantize},
 };
 
 /// Tokens for each sequence in each step. 256 is a page boundary for every backend.
@@ -21,8 +25,14 @@ const STEPS: [&[usize]; 4] = [
 ];
 
 /// Returns `fast` if it agrees with `portable`, and otherwise `portable`, with a warning.
-pub fn verified(fast: Box<dyn Backend>, portable: Portable, heads: Heads) -> Result<Box<dyn Backend>> {
-    let problem = match compare(&*fast, &portable, heads) {
+/// `packed` is whether the model has packed weights.
+pub fn verified(
+    fast: Box<dyn Backend>,
+    portable: Portable,
+    heads: Heads,
+    packed: bool,
+) -> Result<Box<dyn Backend>> {
+    let problem = match compare(&*fast, &portable, heads, packed) {
         Ok(error) if error <= tolerance(fast.layout().weights) => return Ok(fast),
         Ok(error) => format!("its results are off by {error}"),
         Err(Error::Torch(message)) => message,
@@ -45,12 +55,21 @@ pub fn tolerance(kind: Kind) -> f32 {
     }
 }
 
-fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads) -> Result<f32> {
+fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads, packed: bool) -> Result<f32> {
+    let mut error = 0_f32;
     // The model's own head size picks the kernel. Its number of heads would only add time.
-    let heads = Heads { query: 2 * heads.group().max(2), kv: 2, dim: heads.dim };
-    let attention = difference(&attention(fast, heads, &STEPS)?, &attention(portable, heads, &STEPS)?);
-    let products = difference(&products(fast, [19, 40, 72])?, &products(portable, [19, 40, 72])?);
-    Ok(attention.max(products))
+    for window in [None].into_iter().chain(heads.window.map(|_| Some(100))) {
+        let heads = Heads { query: 2 * heads.group().max(2), kv: 2, dim: heads.dim, window };
+        error = error.max(difference(&attention(fast, heads, &STEPS)?, &attention(portable, heads, &STEPS)?));
+    }
+    let packings = [Bits::Four, Bits::Eight].map(|bits| Some(Packing { bits, group: 32 }));
+    for packing in packings.into_iter().filter(|_| packed).chain([None]) {
+        error = error.max(difference(
+            &products(fast, [19, 40, 128], packing)?,
+            &products(portable, [19, 40, 128], packing)?,
+        ));
+    }
+    Ok(error)
 }
 
 /// The largest difference, which is infinite if a value is not a number.
@@ -71,7 +90,7 @@ pub fn attention(backend: &dyn Backend, heads: Heads, steps: &[&[usize]]) -> Res
     let table =
         |sequence| (0..pages_each).rev().map(|page| PageId((page * sequences + sequence) as u32)).collect();
     let tables: Vec<Vec<PageId>> = (0..sequences).map(table).collect();
-    let mut cache = KvCache::new(1, heads, page_size, Pages(pages_each * sequences), layout)?;
+    let mut cache = KvCache::new([0, 1], heads, page_size, Pages(pages_each * sequences), layout)?;
     let _ = cache.layers()[0].shallow_clone().f_fill_tensor_(&scalar(f32::NAN)?)?;
 
     let (mut inputs, mut results) = (Inputs::new(backend), Vec::new());
@@ -93,14 +112,27 @@ pub fn attention(backend: &dyn Backend, heads: Heads, steps: &[&[usize]]) -> Res
     Ok(results)
 }
 
-/// The product of `[tokens, columns]` by `[rows, columns]ᵀ`, and then the matrix's rows, last first.
-pub fn products(backend: &dyn Backend, [tokens, rows, columns]: [usize; 3]) -> Result<Vec<f32>> {
+/// The product of `[tokens, columns]` by `[rows, columns]ᵀ`, and then the matrix's rows, last first, if it
+/// could be a table.
+pub fn products(
+    backend: &dyn Backend,
+    [tokens, rows, columns]: [usize; 3],
+    packing: Option<Packing>,
+) -> Result<Vec<f32>> {
     let mut inputs = Inputs::new(backend);
-    let matrix = backend.matrix(&inputs.weights(&[rows, columns], (columns as f32).sqrt().recip())?)?;
-    let out = inputs.unwritten(&[tokens, rows])?;
-    matrix.multiply(&inputs.activations(&[tokens, columns], 1.0)?, &out)?;
-    let ids = Tensor::f_from_slice(&(0..rows as i32).rev().collect::<Vec<_>>())?;
-    Ok([read(&out)?, read(&matrix.select(&ids.f_to_device(backend.layout().device)?)?)?].concat())
+    let weight = inputs.weights(&[rows, columns], (columns as f32).sqrt().recip())?;
+    let floats =
+        Floats { rows, columns, read: &|rows| Ok(weight.f_narrow(0, rows.start as i64, rows.len() as i64)?) };
+    let matrix = match packing {
+        Some(packing) => Arranged::upload(backend, quantize(&floats, packing)?)?,
+        None => backend.matrix(&floats)?,
+    };
+    let mut results = read(&matrix.multiply(&inputs.activations(&[tokens, columns], 1.0)?)?)?;
+    if packing.is_none_or(|packing| packing.bits == Bits::Eight) {
+        let ids = Tensor::f_from_slice(&(0..rows as i32).rev().collect::<Vec<_>>())?;
+        results.extend(read(&matrix.select(&ids.f_to_device(backend.layout().device)?)?)?);
+    }
+    Ok(results)
 }
 
 fn read(tensor: &Tensor) -> Result<Vec<f32>> {

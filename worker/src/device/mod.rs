@@ -35,6 +35,8 @@ pub struct Device {
     theirs: Bytes,
     /// The most that tensors have taken, as far as the allocator's own record does not show it.
     earlier_peak: Bytes,
+    /// What the host had free at the start.
+    host: Bytes,
 }
 
 /// A worker's use of its device.
@@ -119,7 +121,8 @@ impl Device {
         let in_use =
             if capability.is_some() { outside_the_allocator(&shim::card_memory()?) } else { Bytes(0) };
         let theirs = if in_use > LARGEST_CONTEXT { in_use.saturating_sub(CUDA_CONTEXT) } else { Bytes(0) };
-        Ok(Self { name: choice, processor, limit, overhead, theirs, earlier_peak: Bytes(0) })
+        let host = host::free_memory().unwrap_or_default();
+        Ok(Self { name: choice, processor, limit, overhead, theirs, earlier_peak: Bytes(0), host })
     }
 
     pub fn is_card(&self) -> bool {
@@ -140,11 +143,13 @@ impl Device {
         }
         let usage = self.measure(Bytes(0))?;
         // A host's free memory never holds still, so no promise rests on its last tenth.
-        let steady = if self.is_card() { usage.obtainable } else { Bytes(usage.obtainable.0 / 10 * 9) };
+        let steady = |free: Bytes| Bytes(free.0 / 10 * 9);
+        let obtainable = if self.is_card() { usage.obtainable } else { steady(usage.obtainable) };
         Ok(Room {
             limit: self.limit,
-            available: self.limit.min(self.overhead + steady),
+            available: self.limit.min(self.overhead + obtainable),
             overhead: self.overhead,
+            host: steady(self.host),
         })
     }
 

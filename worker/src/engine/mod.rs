@@ -40,6 +40,8 @@ pub struct Report {
     pub cached_pages: Pages,
     pub weights: Bytes,
     pub kv_cache: Bytes,
+    /// In host memory, and in none of the other counts.
+    pub offloaded: Bytes,
     pub usage: Usage,
     pub preemptions: u64,
     pub counters: Counters,
@@ -158,6 +160,7 @@ impl Engine {
             cached_pages: self.batcher.pool().cached(),
             weights: self.runner.weights(),
             kv_cache: self.runner.cache().bytes(),
+            offloaded: self.runner.offloaded(),
             usage: self.survey.usage,
             preemptions: self.batcher.preemptions(),
             counters: self.counters,

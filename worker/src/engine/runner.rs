@@ -2,8 +2,7 @@
 
 use plimsoll_plan::{
     config::ModelConfig,
-    cost::MemoryPlan,
-    device::Dtype,
+    cost::{MemoryPlan, Target},
     headers::Headers,
     units::{Bytes, Pages},
 };
@@ -16,7 +15,7 @@ use crate::{
     batch::{Batch, Chunk},
     device::{Device, Usage},
     memory::{KvCache, Moves},
-    model::Llama,
+    model::{Model, Site},
     weights::Weights,
 };
 
@@ -24,12 +23,14 @@ use crate::{
 pub struct Runner {
     pub device: Device,
     pub config: ModelConfig,
-    pub dtype: Dtype,
+    pub target: Target,
     pub plan: MemoryPlan,
     pub(super) headers: Headers,
     pub(super) backend: Box<dyn Backend>,
+    /// For offloaded layers, if there are any.
+    pub(super) host_backend: Option<Box<dyn Backend>>,
     /// `None` while the weights are unloaded.
-    pub(super) model: Option<Llama>,
+    pub(super) model: Option<Model>,
     pub(super) cache: KvCache,
 }
 
@@ -47,6 +48,17 @@ impl Runner {
         self.model.as_ref().map_or(Bytes(0), |_| self.plan.weights)
     }
 
+    /// What offloaded layers hold of the host's memory now.
+    pub fn offloaded(&self) -> Bytes {
+        let weights = self.model.as_ref().and(self.plan.host.as_ref()).map(|host| host.weights);
+        weights.unwrap_or_default() + self.cache.host_bytes()
+    }
+
+    /// The main backend, and the host's, which is the same one if nothing is offloaded.
+    fn backends(&self) -> [&dyn Backend; 2] {
+        [&*self.backend, self.host_backend.as_deref().unwrap_or(&*self.backend)]
+    }
+
     pub fn measure(&mut self) -> Result<Usage> {
         self.device.measure(self.weights() + self.cache.bytes())
     }
@@ -54,10 +66,12 @@ impl Runner {
     /// Does nothing if they are loaded. After an error, none of them are.
     pub fn load_weights(&mut self) -> Result<()> {
         if self.model.is_none() {
-            self.model = Some(Llama::load(
-                &Weights { headers: &self.headers, backend: &*self.backend },
-                &self.config,
-            )?);
+            let [main, host] = self.backends().map(|backend| Weights {
+                headers: &self.headers,
+                format: self.config.format,
+                backend,
+            });
+            self.model = Some(Model::load(&main, &host, &self.config, &self.target)?);
             self.device.measure(self.plan.loading)?;
             self.device.release_cached()?;
         }
@@ -102,7 +116,14 @@ impl Runner {
         let model =
             self.model.as_ref().ok_or_else(|| Error::Torch("the weights are not loaded".to_owned()))?;
         let batch = Batch::upload(chunks, settings, self.plan.page_size, self.device.torch())?;
-        self.cache.clear_fresh_pages(&batch)?;
-        Ok((model.forward(&*self.backend, &batch, &self.cache)?, batch))
+        let on_host = self
+            .host_backend
+            .as_ref()
+            .map(|_| Batch::upload(chunks, &[], self.plan.page_size, tch::Device::Cpu))
+            .transpose()?;
+        on_host.iter().chain([&batch]).try_for_each(|batch| self.cache.clear_fresh_pages(batch))?;
+        let [main, host] = self.backends();
+        let host = Site { backend: host, batch: on_host.as_ref().unwrap_or(&batch) };
+        Ok((model.forward(Site { backend: main, batch: &batch }, host, &self.cache)?, batch))
     }
 }

@@ -29,32 +29,43 @@ const PROBED_LAYERS: usize = 2;
 
 /// Checks that a model can fit, from its `config.json` alone.
 pub fn check_fit(device: &mut Device, folder: &Path, options: &PlanOptions) -> Result<()> {
-    let config = ModelConfig::read(folder)?;
+    let config = ModelConfig::read(folder)?.quantized(options.quantize).map_err(anyhow::Error::msg)?;
     // The smaller of the types that a checkpoint can have, so that nothing that fits is refused.
-    let target = Target::new(&config, device.processor, Dtype::F16, options).map_err(anyhow::Error::msg)?;
-    plan(device, &config, &target).map(drop)
+    let mut target =
+        Target::new(&config, device.processor, Dtype::F16, options).map_err(anyhow::Error::msg)?;
+    place(device, &config, &mut target).map(drop)
 }
 
 /// A model that cannot run is refused before any weight is read.
 pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<Runner> {
     let mut config = ModelConfig::read(folder)?;
     let headers = Headers::read(folder, &mut config)?;
+    let config = config.quantized(options.quantize).map_err(anyhow::Error::msg)?;
     let mut target = Target::new(&config, device.processor, headers.stored_dtype(), options)
         .map_err(anyhow::Error::msg)?;
-    plan(&mut device, &config, &target)?;
-    let backend = backend::choose(&target, device.torch(), config.heads)?;
+    place(&mut device, &config, &mut target)?;
+    let backend = backend::choose(&target, device.torch(), &config)?;
     target.backend = backend.kind();
     device.release_cached()?;
 
-    let plan = plan(&mut device, &config, &target)?;
-    let cache = KvCache::new(config.layers, config.heads, plan.page_size, Pages(0), backend.layout())?;
+    let plan = place(&mut device, &config, &mut target)?;
+    let host_backend =
+        plan.host.as_ref().map(|_| backend::choose(&target.host(), tch::Device::Cpu, &config)).transpose()?;
+    let layers = [target.host_layers, config.layers.len() - target.host_layers];
+    let cache = KvCache::new(layers, config.heads(), plan.page_size, Pages(0), backend.layout())?;
     let mut runner =
-        Runner { device, config, dtype: target.dtype, plan, headers, backend, model: None, cache };
+        Runner { device, config, target, plan, headers, backend, host_backend, model: None, cache };
     runner.load_weights().context("cannot load the weights")?;
     if runner.device.is_card() {
-        correct_plan(&mut runner, target)?;
+        correct_plan(&mut runner)?;
     }
     Ok(runner)
+}
+
+/// Decides which layers to offload, and plans for that.
+fn place(device: &mut Device, config: &ModelConfig, target: &mut Target) -> Result<MemoryPlan> {
+    *target = target.placed(config, device.room()?);
+    plan(device, config, target)
 }
 
 fn plan(device: &mut Device, config: &ModelConfig, target: &Target) -> Result<MemoryPlan> {
@@ -64,18 +75,19 @@ fn plan(device: &mut Device, config: &ModelConfig, target: &Target) -> Result<Me
 
 /// The plan only ever grows. A real sort takes less for 128 rows than for 127, so a probe that
 /// measures less than the formula proves nothing.
-fn correct_plan(runner: &mut Runner, mut target: Target) -> Result<()> {
+fn correct_plan(runner: &mut Runner) -> Result<()> {
     let affordable = |plan: &MemoryPlan| plan.allowance(plan.room.free());
     loop {
         let Allowance { step, workspace: planned, .. } = affordable(&runner.plan);
         let measured = probe(runner, step, PROBED_LAYERS);
         runner.device.release_cached()?;
+        let target = &mut runner.target;
         match &measured {
             Ok(measured) => target.surplus = target.surplus + measured.saturating_sub(planned),
             Err(Error::OutOfMemory(_)) => target.too_long = Some(step.tokens),
             Err(error) => bail!("the start-up probe failed: {error}"),
         }
-        runner.plan = plan(&mut runner.device, &runner.config, &target)?;
+        runner.plan = plan(&mut runner.device, &runner.config, &runner.target)?;
         match measured {
             Ok(measured) => {
                 tracing::info!(
@@ -94,7 +106,7 @@ fn correct_plan(runner: &mut Runner, mut target: Target) -> Result<()> {
     }
 }
 
-/// Runs the worst step of this size on a card, through this many layers, and returns its workspace: all
+/// Runs the worst step of this size on a card, through this many of its layers, and returns its workspace: all
 /// its tokens and sequences, full blocks of attention, and the costliest sampling for every row.
 pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> crate::Result<Bytes> {
     const LONG_CONTEXT: usize = 2 * PORTABLE_KEY_BLOCK;
@@ -110,8 +122,8 @@ pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> crate::Res
     let sampling = Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::GREEDY };
     let draws = vec![Draw { logprobs: Some(MAX_LOGPROBS), ..Draw::plain(sampling, 0) }; sequences];
 
-    let ModelConfig { heads, layers: all, .. } = runner.config;
-    let scratch = KvCache::new(layers.min(all), heads, page_size, Pages(1), runner.backend.layout())?;
+    let layers = [0, layers.min(runner.cache.layers().len())];
+    let scratch = KvCache::new(layers, runner.config.heads(), page_size, Pages(1), runner.backend.layout())?;
     let (cache, mut device) = (std::mem::replace(&mut runner.cache, scratch), runner.device.clone());
     let workspace = device.temporaries_of(|| runner.step(&chunks, &draws).map(drop));
     (runner.cache, runner.device) = (cache, device);

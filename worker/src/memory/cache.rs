@@ -13,26 +13,39 @@ use crate::{Error, Result, backend::Layout, batch::Batch, scalar::scalar};
 /// backend's own business.
 pub struct KvCache {
     layers: Vec<Tensor>,
+    /// How many of the first layers are offloaded to the host.
+    host_layers: usize,
     page_width: i64,
     layout: Layout,
 }
 
 impl KvCache {
+    /// The layers are those on the host, and then those on the layout's device.
     pub fn new(
-        layers: usize,
+        [host_layers, layers]: [usize; 2],
         heads: Heads,
         page_size: PageSize,
         pages: Pages,
         layout: Layout,
     ) -> Result<Self> {
-        let mut cache =
-            Self { layers: Vec::new(), page_width: (page_size.get() * 2 * heads.kv_width()) as i64, layout };
-        cache.layers = (0..layers).map(|_| cache.allocate(pages)).collect::<Result<_>>()?;
+        let mut cache = Self {
+            layers: Vec::new(),
+            host_layers,
+            page_width: (page_size.get() * 2 * heads.kv_width()) as i64,
+            layout,
+        };
+        cache.layers =
+            (0..host_layers + layers).map(|index| cache.allocate(index, pages)).collect::<Result<_>>()?;
         Ok(cache)
     }
 
+    /// Those that are not offloaded.
     pub fn layers(&self) -> &[Tensor] {
-        &self.layers
+        &self.layers[self.host_layers..]
+    }
+
+    pub fn host_layers(&self) -> &[Tensor] {
+        &self.layers[..self.host_layers]
     }
 
     /// The pages that every layer has. Layers differ only after a resize that failed half-way.
@@ -41,15 +54,23 @@ impl KvCache {
     }
 
     pub fn bytes(&self) -> Bytes {
-        Bytes(self.layout.weights.elt_size_in_bytes() as u64) * self.layers.iter().map(Tensor::numel).sum()
+        self.bytes_of(self.layers())
     }
 
-    /// Zeroes the pages that `batch` starts to fill. Kernels read whole pages and give the unused
+    pub fn host_bytes(&self) -> Bytes {
+        self.bytes_of(self.host_layers())
+    }
+
+    fn bytes_of(&self, layers: &[Tensor]) -> Bytes {
+        Bytes(self.layout.weights.elt_size_in_bytes() as u64) * layers.iter().map(Tensor::numel).sum()
+    }
+
+    /// Zeroes the pages that `batch` starts to fill, on its device. Kernels read whole pages and give the unused
     /// part a weight of 0, which would not hide a NaN left by an earlier request.
     pub fn clear_fresh_pages(&mut self, batch: &Batch) -> Result<()> {
         if let Some(pages) = &batch.fresh_pages {
             let zero = scalar(0_f32)?;
-            for layer in &mut self.layers {
+            for layer in self.layers.iter_mut().filter(|layer| layer.device() == pages.device()) {
                 let _ = layer.f_index_fill_int_tensor_(0, pages, &zero)?;
             }
         }
@@ -78,7 +99,7 @@ impl KvCache {
             if pages_of(&self.layers[index]) == pages {
                 continue;
             }
-            match self.resized(&self.layers[index], pages) {
+            match self.resized(index, &self.layers[index], pages) {
                 Ok(layer) => self.layers[index] = layer,
                 Err(Error::OutOfMemory(_)) => self.resize_through_host(index, pages, &release)?,
                 Err(error) => return Err(error),
@@ -96,28 +117,29 @@ impl KvCache {
     ) -> Result<()> {
         let kept = pages.min(pages_of(&self.layers[index]));
         let parked = self.layers[index].f_narrow(0, 0, kept.0 as i64)?.f_to_device(tch::Device::Cpu)?;
-        self.layers[index] = self.allocate(Pages(0))?;
+        self.layers[index] = self.allocate(index, Pages(0))?;
         release()?;
-        match self.resized(&parked, pages) {
+        match self.resized(index, &parked, pages) {
             Ok(layer) => self.layers[index] = layer,
             Err(error) => {
-                self.layers[index] = self.resized(&parked, kept)?;
+                self.layers[index] = self.resized(index, &parked, kept)?;
                 return Err(error);
             }
         }
         Ok(())
     }
 
-    fn resized(&self, layer: &Tensor, pages: Pages) -> Result<Tensor> {
-        let (new, kept) = (self.allocate(pages)?, pages.min(pages_of(layer)).0 as i64);
+    fn resized(&self, index: usize, layer: &Tensor, pages: Pages) -> Result<Tensor> {
+        let (new, kept) = (self.allocate(index, pages)?, pages.min(pages_of(layer)).0 as i64);
         new.f_narrow(0, 0, kept)?.f_copy_(&layer.f_narrow(0, 0, kept)?)?;
         Ok(new)
     }
 
-    fn allocate(&self, pages: Pages) -> Result<Tensor> {
+    fn allocate(&self, index: usize, pages: Pages) -> Result<Tensor> {
+        let device = if index < self.host_layers { tch::Device::Cpu } else { self.layout.device };
         // Until host memory is written, the machine would count it as free while we count it as ours.
-        let make = if self.layout.device == tch::Device::Cpu { Tensor::f_zeros } else { Tensor::f_empty };
-        Ok(make([pages.0 as i64, self.page_width], (self.layout.weights, self.layout.device))?)
+        let make = if device == tch::Device::Cpu { Tensor::f_zeros } else { Tensor::f_empty };
+        Ok(make([pages.0 as i64, self.page_width], (self.layout.weights, device))?)
     }
 }
 

@@ -58,14 +58,17 @@ impl Identity {
         let description = proto::Description {
             model: Some(model),
             page_tokens: plan.page_size.get() as u32,
-            page_bytes: plan.page_bytes.0,
+            page_bytes: plan.page_bytes.0 + plan.host.as_ref().map_or(0, |host| host.page_bytes.0),
             max_context_tokens,
         };
         let status = public::WorkerStatus {
             pid: std::process::id(),
             device: runner.device.name.to_string(),
             backend: runner.backend_name(),
-            dtype: runner.dtype.to_string(),
+            dtype: runner.target.dtype.to_string(),
+            quantization: runner.config.quantization().unwrap_or_default(),
+            layers: runner.config.layers.len() as u32,
+            offloaded_layers: runner.target.host_layers as u32,
             max_context_tokens,
             kv_cache_tokens: plan.page_size.tokens_in(plan.pages).0 as u64,
             ..Default::default()
@@ -84,6 +87,8 @@ impl Identity {
             free_bytes: report.usage.free.0,
             weights_bytes: report.weights.0,
             kv_cache_bytes: report.kv_cache.0,
+            offloaded_bytes: report.offloaded.0,
+            offloaded_planned_peak_bytes: self.plan.host_total().0,
         };
         proto::WatchResponse {
             serial: report.counters.reports,

@@ -24,21 +24,38 @@ struct Tiny {
 #[derive(Deserialize)]
 struct TinyCase {
     model: String,
+    #[serde(default)]
     rope_parameters: Value,
     logits: Vec<f32>,
 }
 
 #[test]
-fn tiny_checkpoints_match_on_every_backend_and_rope_scaling() {
+fn tiny_llamas_match_on_every_backend_and_rope_scaling() {
+    assert_matches("tiny.json");
+}
+
+#[test]
+fn every_other_architecture_matches_on_every_backend() {
+    assert_matches("architectures.json");
+}
+
+#[test]
+fn gptq_and_awq_match_their_own_tools_on_every_backend() {
+    assert_matches("quantized.json");
+}
+
+fn assert_matches(reference: &str) {
     let rig = Rig::take();
-    let Tiny { prompt_ids, cases } = rig::reference("tiny.json");
+    let Tiny { prompt_ids, cases } = rig::reference(reference);
     for case in cases {
-        let folder = rig::model_with(&case.model, "rope_parameters", case.rope_parameters.clone());
+        let key = if case.rope_parameters.is_null() { "unread" } else { "rope_parameters" };
+        let folder = rig::model_with(&case.model, key, case.rope_parameters.clone());
         for (device, flags, backend, tolerance) in [
             ("cpu", "--dtype f32", "cpu", 1e-3),
             ("cpu", "--dtype f32 --backend portable", "portable", 1e-3),
             ("sim:1GiB", "--dtype f32", "portable", 1e-3),
             ("sim:1GiB", "--dtype f16", "cuda", 0.05),
+            ("sim:1GiB", "--dtype bf16", "cuda", 0.4),
             ("sim:1GiB@7.5", "", "portable", 0.05),
         ] {
             let mut runner = rig.load(device, folder.path(), flags);
@@ -51,6 +68,7 @@ fn tiny_checkpoints_match_on_every_backend_and_rope_scaling() {
             rig::teach(&mut runner, &[(&prompt_ids, &[0])], |_, _, logits| {
                 error = difference(logits, &case.logits)
             });
+            println!("{} on {device} {flags}: {error}", case.model);
             assert!(
                 error < tolerance,
                 "{} {} on {device} {flags}: {error}",

@@ -1,6 +1,10 @@
 //! The fast backends against the portable one.
 
-use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
+use plimsoll_plan::{
+    config::{Bits, Heads, Packing},
+    cost::BackendKind,
+    device::Dtype,
+};
 use plimsoll_worker::{
     Error, Result,
     backend::{
@@ -11,6 +15,8 @@ use plimsoll_worker::{
         self_check::{self, difference, tolerance},
     },
     batch::Batch,
+    device::sim,
+    weights::{Floats, Quantized},
 };
 use proptest::{collection::vec, prelude::*, sample::select};
 use tch::{Device, Tensor};
@@ -22,11 +28,22 @@ fn dtypes() -> impl Strategy<Value = Dtype> {
 }
 
 fn heads(dim: impl Strategy<Value = usize>) -> impl Strategy<Value = Heads> {
-    (1..4_usize, prop_oneof![1..5_usize, Just(28)], dim).prop_map(|(kv, group, dim)| Heads {
+    let window =
+        prop_oneof![2 => Just(None), 1 => (1..20_usize).prop_map(Some), 1 => (20..400_usize).prop_map(Some)];
+    (1..4_usize, prop_oneof![1..5_usize, Just(28)], dim, window).prop_map(|(kv, group, dim, window)| Heads {
         query: kv * group,
         kv,
         dim,
+        window,
     })
+}
+
+fn packings() -> impl Strategy<Value = Option<Packing>> {
+    proptest::option::weighted(
+        0.7,
+        (select(&[Bits::Four, Bits::Eight][..]), 1..100_usize)
+            .prop_map(|(bits, group)| Packing { bits, group }),
+    )
 }
 
 /// Steps that mix decodes with short and long chunks.
@@ -39,17 +56,27 @@ fn attention(backend: &dyn Backend, heads: Heads, steps: &[Vec<usize>]) -> Vec<f
 }
 
 proptest! {
-    #![proptest_config(seeded(48))]
+    #![proptest_config(seeded(96))]
 
     #[test]
-    fn cpu_products_match_for_ragged_shapes(dtype in dtypes(), tokens in 1..40_usize, rows in 1..70_usize, columns in 1..90_usize) {
+    fn cpu_products_match_for_ragged_shapes(dtype in dtypes(), packing in packings(), tokens in 1..40_usize, rows in 1..70_usize, columns in 1..90_usize) {
         let _rig = Rig::take();
         let portable = Portable::new(Device::Cpu, dtype);
-        let expected = self_check::products(&portable, [tokens, rows, columns]).unwrap();
+        let expected = self_check::products(&portable, [tokens, rows, columns], packing).unwrap();
         for isa in Isa::available() {
-            let error = difference(&self_check::products(&Cpu::new(isa, dtype), [tokens, rows, columns]).unwrap(), &expected);
+            let error = difference(&self_check::products(&Cpu::new(isa, dtype), [tokens, rows, columns], packing).unwrap(), &expected);
             prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
         }
+    }
+
+    #[test]
+    fn the_int4_kernel_matches_on_the_simulator(group in select(&[32, 64, 128, 256][..]), tokens in 1..40_usize, tiles in 1..20_usize, groups in 1..4_usize) {
+        let rig = Rig::take();
+        let portable = Portable::new(rig.device("sim:1GiB").torch(), Dtype::Bf16);
+        let (shape, packing, calls) = ([tokens, 8 * tiles, group * groups], Some(Packing { bits: Bits::Four, group }), sim::counts().int4_calls);
+        let products = |backend: &dyn Backend| self_check::products(backend, shape, packing).unwrap();
+        let error = difference(&products(&Cuda::new(Dtype::Bf16)), &products(&portable));
+        prop_assert!(error <= tolerance(portable.layout().weights) && sim::counts().int4_calls == calls + 1, "{error}");
     }
 
     #[test]
@@ -80,9 +107,28 @@ proptest! {
 #[test]
 fn portable_attention_joins_several_blocks_of_keys() {
     let _rig = Rig::take();
-    let (heads, steps) = (Heads { query: 4, kv: 2, dim: 16 }, [vec![1000], vec![1100, 3], vec![1, 1]]);
-    let expected = attention(&Cpu::new(Isa::best(), Dtype::F32), heads, &steps);
-    assert!(difference(&attention(&Portable::new(Device::Cpu, Dtype::F32), heads, &steps), &expected) < 1e-4);
+    for window in [None, Some(1500)] {
+        let (heads, steps) =
+            (Heads { query: 4, kv: 2, dim: 16, window }, [vec![1000], vec![1100, 3], vec![1, 1]]);
+        let expected = attention(&Cpu::new(Isa::best(), Dtype::F32), heads, &steps);
+        assert!(
+            difference(&attention(&Portable::new(Device::Cpu, Dtype::F32), heads, &steps), &expected) < 1e-4
+        );
+    }
+}
+
+#[test]
+fn a_packed_matrix_of_several_tiles_and_pieces_is_joined_in_order() {
+    let _rig = Rig::take();
+    let products = |backend: &dyn Backend| {
+        self_check::products(backend, [3, 9000, 1000], Some(Packing { bits: Bits::Four, group: 64 })).unwrap()
+    };
+    assert!(
+        difference(
+            &products(&Portable::new(Device::Cpu, Dtype::F32)),
+            &products(&Cpu::new(Isa::best(), Dtype::F32))
+        ) < 1e-4
+    );
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -91,6 +137,8 @@ enum Fault {
     LeavesDecodesUnwritten,
     ForgetsEarlierPages,
     Throws,
+    SwapsCodes,
+    IgnoresTheWindow,
 }
 
 struct Faulty(Cpu, Fault);
@@ -108,8 +156,16 @@ impl Backend for Faulty {
         self.0.layout()
     }
 
-    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
+    fn matrix(&self, weight: &Floats) -> Result<Box<dyn Matrix>> {
         self.0.matrix(weight)
+    }
+
+    fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
+        let mut weight = weight.clone();
+        if self.1 == Fault::SwapsCodes {
+            weight.codes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+        }
+        self.0.quantized(&weight)
     }
 
     fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
@@ -122,6 +178,9 @@ impl Backend for Faulty {
                 _ = cache.get(batch.spans[0].pages[0].0.into()).zero_()
             }
             Fault::Throws => return Err(Error::Torch("no kernel image".to_owned())),
+            Fault::IgnoresTheWindow => {
+                return self.0.attend(Heads { window: None, ..heads }, qkv, cache, batch, out);
+            }
             _ => {}
         }
         self.0.attend(heads, qkv, cache, batch, out)
@@ -131,10 +190,23 @@ impl Backend for Faulty {
 #[test]
 fn a_backend_that_fails_its_self_check_is_replaced() {
     let _rig = Rig::take();
-    for fault in [Fault::None, Fault::LeavesDecodesUnwritten, Fault::ForgetsEarlierPages, Fault::Throws] {
+    for fault in [
+        Fault::None,
+        Fault::LeavesDecodesUnwritten,
+        Fault::ForgetsEarlierPages,
+        Fault::Throws,
+        Fault::SwapsCodes,
+        Fault::IgnoresTheWindow,
+    ] {
         let fast = Box::new(Faulty(Cpu::new(Isa::best(), Dtype::Bf16), fault));
         let portable = Portable::new(Device::Cpu, Dtype::Bf16);
-        let chosen = self_check::verified(fast, portable, Heads { query: 9, kv: 3, dim: 64 }).unwrap();
+        let chosen = self_check::verified(
+            fast,
+            portable,
+            Heads { query: 9, kv: 3, dim: 64, window: Some(4096) },
+            true,
+        )
+        .unwrap();
         assert_eq!(chosen.name(), if fault == Fault::None { "faulty" } else { "portable" }, "{fault:?}");
     }
 }

@@ -7,6 +7,8 @@ mod batcher;
 mod card_step;
 mod elastic;
 mod faults;
+mod offload;
+mod packed;
 mod plan;
 mod rig;
 mod sampling;

@@ -21,6 +21,7 @@ use crate::{
 fn on_paper(folder: &Path, capability: &str, flags: &str, memory: impl FnOnce(Bytes) -> Bytes) -> MemoryPlan {
     let (config, capability): (_, Capability) =
         (ModelConfig::read(folder).unwrap(), capability.parse().unwrap());
+    let config = config.quantized(rig::options(flags).plan.quantize).unwrap();
     let target =
         Target::new(&config, Processor::Card(capability), Dtype::F16, &rig::options(flags).plan).unwrap();
     let least = MemoryPlan::least_memory(&config, &target, Room::on_empty_card(Bytes(0)));
@@ -123,6 +124,44 @@ fn a_vocabulary_of_152000_and_four_long_scored_prompts_stay_inside_the_plan() {
             && report.usage.peak < Bytes::mib(800)
             && report.counters.oom_recoveries == 0
     );
+}
+
+#[test]
+fn the_worst_step_of_every_architecture_and_format_is_inside_its_plan() {
+    let rig = Rig::take();
+    let wide = json!({"hidden_size": 256, "head_dim": 128, "intermediate_size": 1024, "vocab_size": 100});
+    let mut folders = vec![
+        rig::random_model(&wide),
+        rig::random_model(
+            &json!({"model_type": "qwen3", "architectures": null, "head_dim": 256, "vocab_size": 100}),
+        ),
+        rig::random_model(
+            &json!({"model_type": "gpt2", "architectures": null, "n_embd": 256, "n_head": 4, "n_layer": 2, "n_positions": 64, "vocab_size": 100}),
+        ),
+        rig::random_model(&json!({"hidden_size": 1024, "vocab_size": 9000})),
+    ];
+    folders.extend(
+        ["mistral", "gptq4_act_order", "gptq4_v2", "gptq8", "awq_partial"]
+            .map(|name| rig::model_with(name, "unread", json!(0))),
+    );
+    for (index, folder) in folders.iter().enumerate() {
+        for quantize in
+            ["", "--quantize int8", "--quantize int4"].into_iter().take(if index < 5 { 3 } else { 1 })
+        {
+            for (capability, slack) in [("8.6", 1), ("8.6", 400), ("7.5", 100)] {
+                let paper = on_paper(folder.path(), capability, quantize, |least| least + Bytes::mib(slack));
+                let mut runner =
+                    rig.load(&format!("sim:{}@{capability}", paper.room.limit.0), folder.path(), quantize);
+                let ratio =
+                    start::probe(&mut runner, paper.step(), 2).unwrap().0 as f64 / paper.workspace().0 as f64;
+                assert!(
+                    (0.7..=1.0).contains(&ratio),
+                    "{ratio} for model {index} {quantize} on {capability}: {paper}"
+                );
+                assert_eq!(runner.plan.weights, paper.weights);
+            }
+        }
+    }
 }
 
 #[test]

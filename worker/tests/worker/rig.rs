@@ -60,7 +60,8 @@ impl Rig {
     }
 }
 
-/// `flags` are those of `plimsoll-worker`. A later one overrides an earlier one.
+/// `flags` are those of `plimsoll-worker`. A later one overrides an earlier one. Nothing is offloaded
+/// unless they ask for it.
 pub fn options(flags: &str) -> EngineOptions {
     #[derive(clap::Parser)]
     #[command(args_override_self = true)]
@@ -68,7 +69,10 @@ pub fn options(flags: &str) -> EngineOptions {
         #[command(flatten)]
         options: EngineOptions,
     }
-    <Flags as clap::Parser>::parse_from(["worker"].into_iter().chain(flags.split_whitespace())).options
+    <Flags as clap::Parser>::parse_from(
+        ["worker", "--offload=never"].into_iter().chain(flags.split_whitespace()),
+    )
+    .options
 }
 
 /// Sampling that makes every allocation that sampling can.

@@ -68,7 +68,7 @@ fn turing_has_no_bf16_and_no_flash_attention() {
     let rig = Rig::take();
     let card = rig.device("sim:1GiB@7.5").torch();
     assert!(message(Tensor::f_empty([1], (Kind::BFloat16, card))).contains("8.0"));
-    let heads = Heads { query: 2, kv: 1, dim: 8 };
+    let heads = Heads { query: 2, kv: 1, dim: 8, window: None };
     let mistaken = Cuda::new(Dtype::F16);
     assert!(self_check::attention(&mistaken, heads, &[&[1]]).unwrap_err().to_string().contains("Ampere"));
 }

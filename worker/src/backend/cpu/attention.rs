@@ -1,8 +1,9 @@
-//! Paged attention. A page holds [`LANES`] tokens, so its keys are one panel of a product.
+//! Paged attention. A page is one or more leaves of [`LANES`] tokens, so that a leaf's keys are one panel of a
+//! product. Pages are longer than that when the layers above run on a card.
 //!
-//! For each kv head, a page has values as `[tokens, dim]` and then keys as `[dim, tokens]`. Values
+//! For each kv head, a leaf has values as `[tokens, dim]` and then keys as `[dim, tokens]`. Values
 //! come first so that, when `dim` does not fill its last vector, the load runs on into the keys
-//! and not past the page. Those lanes are thrown away.
+//! and not past the leaf. Those lanes are thrown away.
 
 use std::{cell::RefCell, ops::Range, slice};
 
@@ -32,7 +33,7 @@ struct Scratch {
     rows: Vec<f32>,
     /// `[rows, context]`
     scores: Vec<f32>,
-    /// Where the head's part of each page begins.
+    /// Where the head's part of each leaf begins.
     blocks: Vec<usize>,
 }
 
@@ -45,11 +46,13 @@ pub fn attend<E: Element>(
     out: &Tensor,
 ) -> Result<()> {
     let (tokens, pages) = (batch.tokens(), first_dim(cache));
+    let page_leaves = batch.page_size.get() / LANES;
     let layer = Layer::<E> {
         isa,
         heads,
+        page_leaves,
         qkv: Buffer::of(qkv, &[tokens, heads.query + 2 * heads.kv, heads.dim])?,
-        cache: Buffer::of(cache, &[pages, LANES * 2 * heads.kv_width()])?,
+        cache: Buffer::of(cache, &[pages, page_leaves * LANES * 2 * heads.kv_width()])?,
         out: Buffer::of(out, &[tokens, heads.query, heads.dim])?,
     };
     if batch.spans.iter().flat_map(|span| &span.pages).any(|page| page.0 as usize >= pages) {
@@ -76,19 +79,21 @@ pub fn attend<E: Element>(
 struct Layer<E> {
     isa: Isa,
     heads: Heads,
+    page_leaves: usize,
     qkv: Buffer<f32>,
     cache: Buffer<E>,
     out: Buffer<f32>,
 }
 
 impl<E: Element> Layer<E> {
-    /// The elements of one head's values in a page, and of its keys.
+    /// The elements of one head's values in a leaf, and of its keys.
     fn panel(&self) -> usize {
         LANES * self.heads.dim
     }
 
-    fn block(&self, span: &Span, page: usize, head: usize) -> usize {
-        (span.pages[page].0 as usize * self.heads.kv + head) * 2 * self.panel()
+    fn block(&self, span: &Span, leaf: usize, head: usize) -> usize {
+        let page = span.pages[leaf / self.page_leaves].0 as usize;
+        ((page * self.page_leaves + leaf % self.page_leaves) * self.heads.kv + head) * 2 * self.panel()
     }
 
     /// `count` heads of one token's queries, keys and values, from head `first` on.
@@ -99,7 +104,7 @@ impl<E: Element> Layer<E> {
     }
 
     unsafe fn store(&self, span: &Span) {
-        let Heads { query, kv, dim } = self.heads;
+        let Heads { query, kv, dim, .. } = self.heads;
         for (row, position) in span.rows.clone().zip(span.start..) {
             for head in 0..kv {
                 let (block, place) = (self.block(span, position / LANES, head), position % LANES);
@@ -120,11 +125,11 @@ impl<E: Element> Layer<E> {
     unsafe fn attend(&self, span: &Span, tokens: Range<usize>, head: usize, scratch: &mut Scratch) {
         let (dim, group, scale) = (self.heads.dim, self.heads.group(), score_scale(self.heads) as f32);
         let start = span.start + tokens.start - span.rows.start;
-        let (pages, rows) = ((start + tokens.len()).div_ceil(LANES), tokens.len() * group);
-        let width = pages * LANES;
+        let leaves = self.heads.first_seen(start) / LANES..(start + tokens.len()).div_ceil(LANES);
+        let (skipped, width, rows) = (leaves.start * LANES, leaves.len() * LANES, tokens.len() * group);
 
         scratch.blocks.clear();
-        scratch.blocks.extend((0..pages).map(|page| self.block(span, page, head)));
+        scratch.blocks.extend(leaves.map(|leaf| self.block(span, leaf, head)));
         scratch.scores.resize(scratch.scores.len().max(rows * width), 0.0);
         scratch.rows.clear();
         for token in tokens.clone() {
@@ -134,14 +139,14 @@ impl<E: Element> Layer<E> {
                 .extend(unsafe { self.input(token, head * group, group) }.iter().map(|query| query * scale));
         }
 
-        for (page, &block) in scratch.blocks.iter().enumerate() {
+        for (leaf, &block) in scratch.blocks.iter().enumerate() {
             let scores = Product {
                 x: Strided { start: scratch.rows.as_mut_ptr(), stride: dim },
                 rows,
                 panel: Strided { start: self.cache.at(self.panel()), stride: LANES },
                 blocks: &[block],
                 depth: dim,
-                out: Strided { start: scratch.scores[page * LANES..].as_mut_ptr(), stride: width },
+                out: Strided { start: scratch.scores[leaf * LANES..].as_mut_ptr(), stride: width },
                 columns: LANES,
                 next: self.cache.at(block),
             };
@@ -149,8 +154,10 @@ impl<E: Element> Layer<E> {
             unsafe { self.isa.run(scores) };
         }
         for (row, scores) in scratch.scores.chunks_exact_mut(width).take(rows).enumerate() {
+            let position = start + row / group;
+            let seen = self.heads.first_seen(position) - skipped..position + 1 - skipped;
             // SAFETY: softmax has no conditions.
-            unsafe { self.isa.run(Softmax { scores, seen: start + row / group + 1 }) };
+            unsafe { self.isa.run(Softmax { scores, seen }) };
         }
         for channel in (0..dim).step_by(LANES) {
             let mixed = Product {

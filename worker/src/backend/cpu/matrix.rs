@@ -2,14 +2,20 @@
 
 use std::marker::PhantomData;
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::{
     Buffer, first_dim,
     product::{Product, Strided},
     simd::{Element, Isa, LANES},
 };
-use crate::{Result, backend::Matrix, device::shim::parallel_for, scalar::scalar};
+use crate::{
+    Result,
+    backend::{Matrix, product_of},
+    device::shim::parallel_for,
+    scalar::scalar,
+    weights::Floats,
+};
 
 pub struct PackedMatrix<E> {
     isa: Isa,
@@ -21,24 +27,28 @@ pub struct PackedMatrix<E> {
 }
 
 impl<E: Element> PackedMatrix<E> {
-    pub fn pack(isa: Isa, weight: &Tensor) -> Result<Self> {
-        let (rows, columns) = weight.size2()?;
-        let padded = match (rows as usize).next_multiple_of(LANES) as i64 - rows {
-            0 => weight.shallow_clone(),
-            missing => weight.f_constant_pad_nd([0, 0, 0, missing])?,
-        };
-        let panels = padded.f_view([-1, LANES as i64, columns])?.f_transpose(1, 2)?.f_contiguous()?;
-        Ok(Self { isa, rows: rows as usize, columns: columns as usize, panels, element: PhantomData })
+    pub fn pack(isa: Isa, weight: &Floats) -> Result<Self> {
+        let (rows, columns, lanes) = (weight.rows, weight.columns, LANES as i64);
+        let panels =
+            Tensor::f_empty([rows.div_ceil(LANES) as i64, columns as i64, lanes], (E::KIND, Device::Cpu))?;
+        for piece in weight.pieces(E::KIND) {
+            let (first, piece) = piece?;
+            let padded = piece.f_constant_pad_nd([0, 0, 0, (-piece.size2()?.0).rem_euclid(lanes)])?;
+            let piece = padded.f_reshape([-1, lanes, columns as i64])?.f_transpose(1, 2)?;
+            panels.f_narrow(0, (first / LANES) as i64, piece.size3()?.0)?.f_copy_(&piece)?;
+        }
+        Ok(Self { isa, rows, columns, panels, element: PhantomData })
     }
 }
 
 impl<E: Element> Matrix for PackedMatrix<E> {
-    fn multiply(&self, x: &Tensor, out: &Tensor) -> Result<()> {
+    fn multiply(&self, x: &Tensor) -> Result<Tensor> {
+        let result = product_of(x, self.rows as i64)?;
         let Self { isa, rows, columns, .. } = *self;
         let (tokens, count) = (first_dim(x), rows.div_ceil(LANES));
         let panels = Buffer::<E>::of(&self.panels, &[count, columns, LANES])?;
         let x = Buffer::<f32>::of(x, &[tokens, columns])?;
-        let out = Buffer::<f32>::of(out, &[tokens, rows])?;
+        let out = Buffer::<f32>::of(&result, &[tokens, rows])?;
         parallel_for(count, |panel| {
             let product = Product {
                 x: Strided { start: x.at(0), stride: columns },
@@ -53,7 +63,7 @@ impl<E: Element> Matrix for PackedMatrix<E> {
             // SAFETY: the shapes are checked above, and each panel writes its own columns of `out`.
             unsafe { isa.run(product) }
         });
-        Ok(())
+        Ok(result)
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {

@@ -1,12 +1,13 @@
 //! Vector kernels for the CPU. Weights and the KV cache keep their type, and sums are in f32.
 //!
-//! Matrix products and both halves of attention are one kernel, in [`product`]. It adds in the
-//! same order whatever the batch or the number of threads.
+//! Matrix products and both halves of attention are one kernel, in [`product`], and packed weights have
+//! another, in [`quantized`]. Each adds in the same order whatever the batch or the number of threads.
 #![allow(unsafe_code)]
 
 mod attention;
 mod matrix;
 mod product;
+mod quantized;
 mod simd;
 mod softmax;
 
@@ -15,9 +16,13 @@ use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use tch::{Device, Kind, Tensor};
 
 pub use self::simd::Isa;
-use self::{matrix::PackedMatrix, simd::Element};
+use self::{matrix::PackedMatrix, quantized::QuantizedMatrix, simd::Element};
 use super::{Backend, Layout, Matrix, kind_of};
-use crate::{Error, Result, batch::Batch};
+use crate::{
+    Error, Result,
+    batch::Batch,
+    weights::{Floats, Quantized},
+};
 
 pub struct Cpu {
     isa: Isa,
@@ -43,12 +48,16 @@ impl Backend for Cpu {
         Layout { device: Device::Cpu, weights: kind_of(self.dtype), activations: Kind::Float }
     }
 
-    fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
+    fn matrix(&self, weight: &Floats) -> Result<Box<dyn Matrix>> {
         Ok(match self.dtype {
             Dtype::F32 => Box::new(PackedMatrix::<f32>::pack(self.isa, weight)?),
             Dtype::F16 => Box::new(PackedMatrix::<f16>::pack(self.isa, weight)?),
             Dtype::Bf16 => Box::new(PackedMatrix::<bf16>::pack(self.isa, weight)?),
         })
+    }
+
+    fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
+        Ok(Box::new(QuantizedMatrix::pack(self.isa, weight)))
     }
 
     fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {

@@ -84,6 +84,8 @@ pub(super) trait Vector: Copy {
     unsafe fn load_f32(from: *const f32) -> Self;
     unsafe fn load_f16(from: *const f16) -> Self;
     unsafe fn load_bf16(from: *const bf16) -> Self;
+    /// `word >> shift & mask` for each word, as a float.
+    unsafe fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self;
     /// `self × factor + addend`
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     unsafe fn to_array(self) -> [f32; LANES];
@@ -159,6 +161,8 @@ vector! {
     fn load_f16(from: *const f16) -> Self = Self((*from.cast::<[f16; LANES]>()).map(f16::to_f32));
     fn load_bf16(from: *const bf16) -> Self =
         Self((*from.cast::<[u16; LANES]>()).map(|bits| f32::from_bits(u32::from(bits) << 16)));
+    fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self =
+        Self((*from.cast::<[i32; LANES]>()).map(|word| (word >> shift & mask) as f32));
     fn mul_add(self, factor: Self, addend: Self) -> Self =
         Self(array::from_fn(|lane| self.0[lane] * factor.0[lane] + addend.0[lane]));
     fn to_array(self) -> [f32; LANES] = self.0;
@@ -180,6 +184,10 @@ mod x86 {
         fn load_f16(from: *const f16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
         fn load_bf16(from: *const bf16) -> Self =
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))));
+        fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self = {
+            let shifted = _mm512_srl_epi32(_mm512_loadu_si512(from.cast()), _mm_cvtsi32_si128(shift as i32));
+            Self(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask))))
+        };
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
         fn to_array(self) -> [f32; LANES] = transmute::<__m512, [f32; LANES]>(self.0);
     }
@@ -200,6 +208,8 @@ mod x86 {
         fn load_f16(from: *const f16) -> Self =
             Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())), _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())));
         fn load_bf16(from: *const bf16) -> Self = Self(widen_bf16(from), widen_bf16(from.add(8)));
+        fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self =
+            Self(widen_codes(from, shift, mask), widen_codes(from.add(8), shift, mask));
         fn mul_add(self, factor: Self, addend: Self) -> Self =
             Self(_mm256_fmadd_ps(self.0, factor.0, addend.0), _mm256_fmadd_ps(self.1, factor.1, addend.1));
         fn to_array(self) -> [f32; LANES] = transmute::<[__m256; 2], [f32; LANES]>([self.0, self.1]);
@@ -210,6 +220,15 @@ mod x86 {
         // SAFETY: the caller has AVX2 and eight elements.
         unsafe {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_codes(from: *const u32, shift: usize, mask: i32) -> __m256 {
+        // SAFETY: the caller has AVX2 and eight words.
+        unsafe {
+            let shifted = _mm256_srl_epi32(_mm256_loadu_si256(from.cast()), _mm_cvtsi32_si128(shift as i32));
+            _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(mask)))
         }
     }
 

@@ -1,20 +1,21 @@
 //! Softmax over one row of scores, in loops that the compiler turns into vector code.
 
-use std::f32::consts::LOG2_E;
+use std::{f32::consts::LOG2_E, ops::Range};
 
 use super::simd::{Kernel, LANES, Vector};
 
-/// Replaces the first `seen` scores with their softmax, and the rest with 0.
+/// Replaces the scores that are `seen` with their softmax, and the rest with 0.
 /// `scores` is a whole number of vectors long. Running it has no conditions.
 pub struct Softmax<'a> {
     pub scores: &'a mut [f32],
-    pub seen: usize,
+    pub seen: Range<usize>,
 }
 
 impl Kernel for Softmax<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
-        self.scores[self.seen..].fill(f32::NEG_INFINITY);
+        self.scores[..self.seen.start].fill(f32::NEG_INFINITY);
+        self.scores[self.seen.end..].fill(f32::NEG_INFINITY);
 
         let mut maxima = [f32::NEG_INFINITY; LANES];
         for vector in self.scores.as_chunks::<LANES>().0 {

@@ -20,10 +20,10 @@ std::string sticky_error;
 // Some operations have a CPU kernel and no CUDA kernel, so only those known to have both may run.
 // Look an operation up in PyTorch's native_functions.yaml before adding it.
 const std::set<std::string> kOnCuda = {
-    "_local_scalar_dense", "add", "addcmul", "amax", "bitwise_and", "bmm", "cat", "copy_", "cos", "cumsum",
-    "div", "eq", "exp", "fill_", "flip", "gather", "ge", "gt", "index_copy", "index_fill_", "index_select", "log",
-    "logical_and", "lt", "masked_fill_", "max", "maximum", "minimum", "mul", "resize_", "searchsorted", "silu",
-    "sin", "sort", "sub", "sum", "topk", "where", "zero_"};
+    "_local_scalar_dense", "add", "addcmul", "amax", "bitwise_and", "bitwise_right_shift", "bmm", "cat", "copy_",
+    "cos", "cumsum", "div", "eq", "exp", "fill_", "flip", "gather", "ge", "gelu", "gt", "index_copy", "index_fill_",
+    "index_select", "log", "logical_and", "lt", "masked_fill_", "max", "maximum", "minimum", "mul",
+    "native_layer_norm", "resize_", "searchsorted", "silu", "sin", "sort", "sub", "sum", "topk", "where", "zero_"};
 // A bad index in one of these is a device-side assert.
 const std::set<std::string> kIndexing = {"gather", "index_copy", "index_fill_", "index_select"};
 // What sorting long rows allocates besides its results: keys, row and column pairs, and CUB's copies.
@@ -117,8 +117,9 @@ void take_over_cuda() {
   auto* all = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   all->fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
-  // copy_ has a composite kernel, which would win over the fallback.
-  aten->impl("copy_", torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  // These have composite kernels, which would win over the fallback.
+  for (const char* name : {"copy_", "native_layer_norm"})
+    aten->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   // These launch no kernel.
   aten->impl("empty.memory_format", TORCH_FN(empty));
   aten->impl("empty_strided", TORCH_FN(empty_strided));

@@ -23,6 +23,7 @@ pub struct Counts {
     pub uploads: u64,
     pub read_backs: u64,
     pub flash_attention_calls: u64,
+    pub int4_calls: u64,
     pub allocations: u64,
 }
 

@@ -1,0 +1,159 @@
+//! `config.json`: a model's architecture and sizes.
+//!
+//! An architecture is a file here that reads its keys into [parts](Layer), and a line in [`ARCHITECTURES`].
+
+mod gpt2;
+mod llama;
+mod mistral;
+mod parts;
+mod quantization;
+mod qwen;
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+pub(crate) use self::quantization::FILES as QUANTIZATION_FILES;
+pub use self::{
+    parts::{Activation, Heads, Layer, Linear, Module, Norm, Positions},
+    quantization::{Bits, Format, Packing},
+};
+use crate::{ModelError, files::JsonFile, units::Tokens};
+
+type Reader = fn(&JsonFile) -> Result<ModelConfig, ModelError>;
+
+/// Each has its `model_type` and its class.
+const ARCHITECTURES: [(&str, &str, Reader); 5] = [
+    ("llama", "LlamaForCausalLM", llama::read),
+    ("mistral", "MistralForCausalLM", mistral::read),
+    ("qwen2", "Qwen2ForCausalLM", qwen::read_2),
+    ("qwen3", "Qwen3ForCausalLM", qwen::read_3),
+    ("gpt2", "GPT2LMHeadModel", gpt2::read),
+];
+
+/// No real size comes near this, and products of two such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+/// The start-up check runs with the model's head size, before the memory plan is made.
+const MAX_HEAD_DIM: usize = 1024;
+const MAX_LAYERS: usize = 4096;
+
+/// A checked configuration.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ModelConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub max_positions: Tokens,
+    pub embeddings: Linear,
+    pub positions: Positions,
+    /// Never empty. They differ only in their windows, and in which modules are packed.
+    pub layers: Vec<Layer>,
+    pub norm: Norm,
+    /// Unused if the embeddings are tied.
+    pub head: Linear,
+    pub tied_embeddings: bool,
+    /// How modules are packed, if any are.
+    pub format: Option<Format>,
+    /// What the settings of a quantised checkpoint say, before any module is left out.
+    pub(crate) usual_packing: Option<Packing>,
+}
+
+/// Read first, so that an unknown architecture is named rather than missing another's keys.
+#[derive(Deserialize)]
+struct Identity {
+    model_type: Option<String>,
+    #[serde(default)]
+    architectures: Vec<String>,
+}
+
+impl ModelConfig {
+    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+        let path = folder.join("config.json");
+        let missing = || ModelError::file(&path, "no such file; a model folder has config.json at its top");
+        let file = JsonFile::read(&path)?.ok_or_else(missing)?;
+        let mut config = file.parse::<Identity>()?.reader().map_err(|problem| file.refuse(problem))?(&file)?;
+        quantization::apply(folder, &file, &mut config)?;
+        Ok(config)
+    }
+
+    /// The shape of attention, with a window if any layer has one.
+    pub fn heads(&self) -> Heads {
+        Heads { window: self.layers.iter().find_map(|layer| layer.heads.window), ..self.layers[0].heads }
+    }
+
+    /// The tables with a row for each token: the embeddings, and the head if it is another.
+    pub fn tables(&self) -> impl Iterator<Item = &Linear> {
+        [&self.embeddings].into_iter().chain((!self.tied_embeddings).then_some(&self.head))
+    }
+
+    pub fn learned_positions(&self) -> Option<&Linear> {
+        if let Positions::Learned(table) = &self.positions { Some(table) } else { None }
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.tables().chain(self.learned_positions()).chain(self.layers.iter().flat_map(Layer::linears))
+    }
+
+    /// The name and shape of every tensor that a checkpoint must have, other than those of packed weights.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let mut tensors = Vec::new();
+        for linear in self.linears() {
+            for module in &linear.modules {
+                tensors.extend(module.packing.is_none().then(|| linear.weight(module)));
+                tensors.extend(linear.bias.then(|| (format!("{}.bias", module.name), vec![module.outputs])));
+            }
+        }
+        for Norm { name, size, centred, .. } in self.layers.iter().flat_map(Layer::norms).chain([&self.norm])
+        {
+            tensors.push((format!("{name}.weight"), vec![*size]));
+            tensors.extend(centred.then(|| (format!("{name}.bias"), vec![*size])));
+        }
+        tensors
+    }
+
+    /// The numbers in the model, with tied embeddings counted once.
+    pub fn parameters(&self) -> usize {
+        let linears = self
+            .linears()
+            .map(|linear| linear.outputs().saturating_mul(linear.inputs + usize::from(linear.bias)));
+        let norms = self.layers.iter().flat_map(Layer::norms).chain([&self.norm]).map(Norm::parameters);
+        linears.chain(norms).fold(0, usize::saturating_add)
+    }
+
+    /// Each module of a product that a checkpoint could have packed, with its inputs.
+    pub(crate) fn packable(&mut self) -> impl Iterator<Item = (&mut Module, usize)> {
+        let layers =
+            self.layers.iter_mut().flat_map(|Layer { qkv, output, up, down, .. }| [qkv, output, up, down]);
+        let linears = layers.chain([&mut self.head]);
+        linears.flat_map(|Linear { modules, inputs, .. }| modules.iter_mut().map(|module| (module, *inputs)))
+    }
+}
+
+impl Identity {
+    fn reader(self) -> Result<Reader, String> {
+        let class = self.architectures.first();
+        let is = |&(kind, known, _): &(&str, &str, Reader)| {
+            let is_class = |name: &String| name.eq_ignore_ascii_case(known);
+            match &self.model_type {
+                Some(model_type) => model_type == kind && class.is_none_or(is_class),
+                None => class.is_some_and(is_class),
+            }
+        };
+        ARCHITECTURES.into_iter().find(is).map(|(.., reader)| reader).ok_or_else(|| {
+            let (class, kind) =
+                (class.cloned().unwrap_or_default(), self.model_type.clone().unwrap_or_default());
+            let known = ARCHITECTURES.map(|(_, class, _)| class).join(", ");
+            format!("architecture {class:?} (model_type {kind:?}) is not supported; Plimsoll runs {known}")
+        })
+    }
+}
+
+fn size(key: &str, value: usize) -> Result<usize, String> {
+    at_most(key, value, MAX_SIZE)
+}
+
+fn at_most(key: &str, value: usize, limit: usize) -> Result<usize, String> {
+    match (1..=limit).contains(&value) {
+        true => Ok(value),
+        false => Err(format!("`{key}` is {value}, but must be from 1 to {limit}")),
+    }
+}

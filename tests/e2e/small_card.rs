@@ -1,0 +1,72 @@
+//! A 4-bit model on one card that is too small for it and one that is not, with no flags.
+//! `make small-card` runs this in the geometry of a 7B model, on 4 and 6 GiB.
+
+use futures::future::try_join_all;
+use plimsoll_proto::v1::{GenerateRequest, Message};
+use plimsoll_tests::{Server, peak_resident_kib, random_gptq};
+use tonic::Code;
+
+use crate::{assert_failure, request};
+
+const MIB: u64 = 1 << 20;
+
+#[tokio::test]
+async fn a_quantised_model_loads_serves_its_whole_context_and_keeps_memory_flat() {
+    let (folder, cards) = match std::env::var_os("FULL_SIZE") {
+        Some(_) => (random_gptq(32, 4096, 11_008), ["4GiB", "6GiB"]),
+        None => (random_gptq(8, 256, 768), ["450MiB", "600MiB"]),
+    };
+    for (card, offloads) in cards.into_iter().zip([true, false]) {
+        // Each worker of a test has one thread, unless it is told otherwise.
+        let server = Server::serve(&folder, &format!("--device sim:{card} --threads 2")).await;
+        let worker = server.status().await.workers.remove(0);
+        let (loaded, host_peak) = (worker.memory.unwrap(), peak_resident_kib(worker.pid) << 10);
+        assert_eq!((worker.offloaded_layers > 0, worker.max_context_tokens), (offloads, 2048));
+        // A simulated card's weights are in host memory too.
+        let beyond = host_peak - loaded.offloaded_bytes - loaded.weights_bytes;
+        assert!(beyond <= 1024 * MIB, "{} MiB", beyond / MIB);
+
+        let chat = |length| {
+            let messages =
+                vec![Message { role: "user".to_owned(), content: "x".repeat(length), ..Default::default() }];
+            server.generate(GenerateRequest { messages, ..request("", 100) })
+        };
+        let full = chat(2025).await.unwrap();
+        assert_eq!((full.start.prompt_tokens, full.token_ids.len()), (2044, 4));
+        assert_failure(&chat(2029).await.unwrap_err(), Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED");
+
+        let mut used = Vec::new();
+        for round in 0..10 {
+            let ask = |index| {
+                server.generate(GenerateRequest { token_ids: vec![round * 100 + index], ..request("", 1) })
+            };
+            try_join_all((0..100).map(ask)).await.unwrap();
+            used.push(
+                server.status().await.workers[0]
+                    .memory
+                    .map(|memory| (memory.used_bytes, memory.offloaded_bytes))
+                    .unwrap(),
+            );
+        }
+        assert!(
+            used[2..].iter().all(|later| later.0 <= used[1].0 + 20 * MIB && later.1 <= used[1].1),
+            "{used:?}"
+        );
+        server.assert_clean().await;
+
+        let after = server.status().await.workers.remove(0);
+        let memory = after.memory.unwrap();
+        assert!(memory.peak_bytes <= memory.planned_peak_bytes && after.oom_recoveries == 0, "{after:?}");
+        assert!(memory.offloaded_bytes <= memory.offloaded_planned_peak_bytes, "{after:?}");
+        println!(
+            "{card}: {} layers offloaded; weights {} MiB on the card and {} on the host; card peak {} of {} planned; \
+             loading took {} MiB of host memory beyond the weights",
+            worker.offloaded_layers,
+            loaded.weights_bytes / MIB,
+            loaded.offloaded_bytes / MIB,
+            memory.peak_bytes / MIB,
+            memory.planned_peak_bytes / MIB,
+            beyond / MIB
+        );
+    }
+}

@@ -1,0 +1,70 @@
+//! Packed weights on any device: a bounded tile of rows at a time is unpacked and multiplied.
+
+use plimsoll_plan::{
+    config::{Bits, Packing},
+    cost::tile_rows,
+};
+use tch::{Kind, Tensor};
+
+use super::{Layout, Matrix, product_of};
+use crate::{Result, scalar::scalar, weights::Quantized};
+
+pub struct TiledMatrix {
+    packing: Packing,
+    columns: usize,
+    activations: Kind,
+    /// `[rows, groups, bytes of a group]`, u8.
+    codes: Tensor,
+    /// `[rows, groups, 1]`, f16.
+    zeros: Tensor,
+    /// `[rows, groups, 1]`, f16.
+    scales: Tensor,
+}
+
+impl TiledMatrix {
+    pub fn upload(weight: &Quantized, layout: Layout) -> Result<Box<dyn Matrix>> {
+        let upload = |values: Tensor| {
+            values.f_view([weight.rows as i64, weight.groups() as i64, -1])?.f_to_device(layout.device)
+        };
+        Ok(Box::new(Self {
+            packing: weight.packing,
+            columns: weight.columns,
+            activations: layout.activations,
+            codes: upload(Tensor::f_from_slice(&weight.codes)?)?,
+            zeros: upload(Tensor::f_from_slice(&weight.zeros)?)?,
+            scales: upload(Tensor::f_from_slice(&weight.scales)?)?,
+        }))
+    }
+
+    /// `[rows, columns]`, for the rows that `pick` takes from each tensor. It rounds only once.
+    fn unpack(&self, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        let mut codes = pick(&self.codes)?;
+        if self.packing.bits == Bits::Four {
+            let halves =
+                [codes.f_bitwise_right_shift(&scalar(4_u8)?)?, codes.f_bitwise_and_tensor(&scalar(15_u8)?)?];
+            codes = Tensor::f_stack(&halves, 3)?.f_flatten(2, 3)?;
+        }
+        let mut weights = codes.f_narrow(2, 0, self.packing.group as i64)?.f_to_kind(Kind::Float)?;
+        drop(codes);
+        let weights =
+            weights.f_sub_(&pick(&self.zeros)?)?.f_mul_(&pick(&self.scales)?)?.f_to_kind(self.activations)?;
+        Ok(weights.f_flatten(1, 2)?.f_narrow(1, 0, self.columns as i64)?)
+    }
+}
+
+impl Matrix for TiledMatrix {
+    fn multiply(&self, x: &Tensor) -> Result<Tensor> {
+        let (rows, step) = (self.codes.size3()?.0, tile_rows(self.packing, self.columns));
+        let out = product_of(x, rows)?;
+        for first in (0..rows).step_by(step) {
+            let count = (rows - first).min(step as i64);
+            let tile = self.unpack(|whole| Ok(whole.f_narrow(0, first, count)?))?;
+            let _ = x.f_mm_out(&out.f_narrow(1, first, count)?, &tile.f_tr()?)?;
+        }
+        Ok(out)
+    }
+
+    fn select(&self, ids: &Tensor) -> Result<Tensor> {
+        Ok(self.unpack(|whole| Ok(whole.f_index_select(0, ids)?))?.f_contiguous()?)
+    }
+}

@@ -1,0 +1,51 @@
+//! Rotary position embeddings. Channel `i` of a head is paired with channel `i + dim / 2`.
+
+use plimsoll_plan::rope::Rope;
+use tch::{Device, Kind, Tensor};
+
+use crate::{Result, scalar::scalar};
+
+pub struct Rotary {
+    /// `[dim / 2]`, f32.
+    frequencies: Tensor,
+    /// `[2, 1]`, f32: the sine's factor for each half of a head.
+    signs: Tensor,
+    amplitude: Tensor,
+}
+
+/// The rotation of each token of a step, in f32.
+pub struct Angles {
+    /// `[tokens, 1, 1, dim / 2]`
+    cos: Tensor,
+    /// `[tokens, 1, 2, dim / 2]`
+    signed_sin: Tensor,
+}
+
+impl Rotary {
+    pub fn new(rope: &Rope, device: Device) -> Result<Self> {
+        let upload = |values: &[f32]| Tensor::f_from_slice(values)?.f_to_device(device);
+        Ok(Self {
+            frequencies: upload(&rope.frequencies)?,
+            signs: upload(&[-rope.amplitude, rope.amplitude])?.f_view([2, 1])?,
+            amplitude: scalar(rope.amplitude)?,
+        })
+    }
+
+    pub fn at(&self, positions: &Tensor) -> Result<Angles> {
+        let radians = positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1, 1])?.f_mul(&self.frequencies)?;
+        Ok(Angles {
+            cos: radians.f_cos()?.f_mul(&self.amplitude)?,
+            signed_sin: radians.f_sin()?.f_mul(&self.signs)?,
+        })
+    }
+}
+
+impl Angles {
+    /// Rotates `[tokens, heads, dim]` in place. The arithmetic is in f32, so it rounds only once.
+    pub fn rotate(&self, heads: &Tensor) -> Result<()> {
+        let halves = heads.f_unflatten(2, [2, -1])?;
+        let swapped = halves.f_flip(2)?;
+        let _ = halves.f_mul(&self.cos)?.f_addcmul_out(&halves, &swapped, &self.signed_sin)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! Reads a checkpoint a piece at a time, so that the host never holds the whole model, or any large part twice.
+
+mod checkpoint;
+mod quantized;
+mod quantizer;
+
+use std::ops::Range;
+
+use plimsoll_plan::{
+    config::{Format, Linear, Module},
+    cost::PIECE_WEIGHTS,
+    device::Dtype,
+    headers::Headers,
+};
+use tch::{Kind, Tensor};
+
+pub use self::{
+    quantized::{Columns, Quantized, Row},
+    quantizer::quantize,
+};
+use crate::{
+    Result,
+    backend::{Arranged, Backend, Matrix, kind_of},
+};
+
+/// A matrix of floats that is read in pieces.
+pub struct Floats<'a> {
+    pub rows: usize,
+    pub columns: usize,
+    /// Gives these rows as a host tensor, of any float type.
+    pub read: &'a dyn Fn(Range<usize>) -> Result<Tensor>,
+}
+
+impl Floats<'_> {
+    /// Each piece with its first row, which is a multiple of 16.
+    pub fn pieces(&self, kind: Kind) -> impl Iterator<Item = Result<(usize, Tensor)>> {
+        let step = (PIECE_WEIGHTS / self.columns / 16).max(1) * 16;
+        let piece =
+            move |first| Ok((first, (self.read)(first..self.rows.min(first + step))?.f_to_kind(kind)?));
+        (0..self.rows).step_by(step).map(piece)
+    }
+}
+
+/// A checkpoint on its way to a backend.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub headers: &'a Headers,
+    pub format: Option<Format>,
+    pub backend: &'a dyn Backend,
+}
+
+impl Weights<'_> {
+    /// A product's modules, in order. Neighbours are stacked into one matrix where they are packed alike.
+    pub fn matrices(&self, linear: &Linear) -> Result<Vec<Box<dyn Matrix>>> {
+        let mut matrices = Vec::new();
+        for modules in linear.modules.chunk_by(|one, next| one.packing == next.packing) {
+            let read = |rows| self.rows(linear, modules, rows);
+            let floats = Floats {
+                rows: modules.iter().map(|module| module.outputs).sum(),
+                columns: linear.inputs,
+                read: &read,
+            };
+            let packed = match self.format.zip(modules[0].packing) {
+                None => {
+                    matrices.push(self.backend.matrix(&floats)?);
+                    continue;
+                }
+                Some((Format::AtLoad(_), packing)) => vec![quantize(&floats, packing)?],
+                Some((format, packing)) => {
+                    checkpoint::read(self.headers, format, packing, modules, linear.inputs)?
+                }
+            };
+            for matrix in packed {
+                matrices.push(Arranged::upload(self.backend, matrix)?);
+            }
+        }
+        Ok(matrices)
+    }
+
+    /// Vectors, each given as (name, length), joined into one f32 vector on the device.
+    pub fn vector(&self, parts: &[(String, usize)]) -> Result<Tensor> {
+        let read = |(name, length): &(String, usize)| {
+            Ok(self.read(name, &[*length], 0..*length)?.f_to_kind(Kind::Float)?)
+        };
+        let parts = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::f_cat(&parts, 0)?.f_to_device(self.backend.layout().device)?)
+    }
+
+    /// Some rows of the modules' weights, stacked.
+    fn rows(&self, linear: &Linear, modules: &[Module], wanted: Range<usize>) -> Result<Tensor> {
+        let (mut parts, mut first) = (Vec::new(), 0);
+        for module in modules {
+            let rows =
+                wanted.start.saturating_sub(first)..wanted.end.saturating_sub(first).min(module.outputs);
+            first += module.outputs;
+            let (name, shape) = linear.weight(module);
+            match linear.transposed {
+                _ if rows.is_empty() => {}
+                true => parts.push(self.read(&name, &shape, 0..linear.inputs)?.f_tr()?.f_narrow(
+                    0,
+                    rows.start as i64,
+                    rows.len() as i64,
+                )?),
+                false => parts.push(self.read(&name, &shape, rows)?),
+            }
+        }
+        Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::f_cat(&parts, 0)? })
+    }
+
+    /// A range of a stored tensor's first dimension.
+    fn read(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Tensor> {
+        let (stored, dtype) = self.headers.find(name, shape)?;
+        let row_bytes = shape[1..].iter().product::<usize>() * dtype.size().0 as usize;
+        let bytes = stored.read_part(rows.start * row_bytes, rows.len() * row_bytes)?;
+        floats(&bytes, &[&[rows.len()], &shape[1..]].concat(), dtype)
+    }
+}
+
+fn floats(bytes: &[u8], shape: &[usize], dtype: Dtype) -> Result<Tensor> {
+    let shape: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
+    Ok(Tensor::f_from_data_size(bytes, &shape, kind_of(dtype))?)
+}

@@ -1,0 +1,96 @@
+//! Packed weights in host memory: the one form that every format becomes, and every backend starts from.
+
+use std::thread;
+
+use half::f16;
+use plimsoll_plan::config::{Bits, Packing};
+
+/// A `[rows, columns]` matrix whose weights are `(code − zero) × scale`.
+#[derive(Clone)]
+pub struct Quantized {
+    pub packing: Packing,
+    pub rows: usize,
+    pub columns: usize,
+    /// `[rows, groups, padded group]`. Of two codes in a byte, the first has the high bits.
+    pub codes: Vec<u8>,
+    /// `[rows, groups]`
+    pub zeros: Vec<f16>,
+    /// `[rows, groups]`
+    pub scales: Vec<f16>,
+    pub arrangement: Columns,
+}
+
+/// How the packed columns stand to the true ones.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Columns {
+    Plain,
+    /// Packed column `i` is true column `order[i]`.
+    Reordered(Vec<i32>),
+    /// A true column is the packed one times its factor, which every float type holds exactly.
+    Scaled(Vec<f32>),
+}
+
+/// One row to fill.
+pub struct Row<'a> {
+    /// One for each column.
+    pub codes: &'a mut [u8],
+    pub zeros: &'a mut [f16],
+    pub scales: &'a mut [f16],
+}
+
+impl Quantized {
+    /// It has no rows yet.
+    pub fn new(packing: Packing, columns: usize, arrangement: Columns) -> Self {
+        let (codes, zeros, scales) = Default::default();
+        Self { packing, rows: 0, columns, codes, zeros, scales, arrangement }
+    }
+
+    pub fn groups(&self) -> usize {
+        self.packing.groups(self.columns)
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.packing.row_bytes(self.columns)
+    }
+
+    /// Adds `count` rows, which `fill` is given by their number among those, on several threads.
+    pub fn add_rows(&mut self, count: usize, fill: impl Fn(usize, Row) + Sync) {
+        let (first, groups, width) = (self.rows, self.groups(), self.row_bytes());
+        let (packing, columns, fill) = (self.packing, self.columns, &fill);
+        self.rows += count;
+        self.codes.resize(self.rows * width, 0);
+        self.zeros.resize(self.rows * groups, f16::ZERO);
+        self.scales.resize(self.rows * groups, f16::ZERO);
+
+        let rows = self
+            .codes
+            .chunks_mut(width)
+            .zip(self.zeros.chunks_mut(groups).zip(self.scales.chunks_mut(groups)));
+        let mut rows: Vec<_> = rows.skip(first).enumerate().collect();
+        let share = count.div_ceil(tch::get_num_threads().max(1) as usize).max(1);
+        thread::scope(|scope| {
+            for rows in rows.chunks_mut(share) {
+                scope.spawn(move || {
+                    let mut codes = vec![0; columns];
+                    for (index, (packed, (zeros, scales))) in rows {
+                        fill(*index, Row { codes: &mut codes, zeros, scales });
+                        pack(packing, &codes, packed);
+                    }
+                });
+            }
+        });
+    }
+}
+
+fn pack(packing: Packing, codes: &[u8], packed: &mut [u8]) {
+    let group_bytes = packing.row_bytes(packing.group);
+    for (codes, packed) in codes.chunks(packing.group).zip(packed.chunks_mut(group_bytes)) {
+        if packing.bits == Bits::Eight {
+            packed[..codes.len()].copy_from_slice(codes);
+            continue;
+        }
+        let (pairs, odd) = codes.as_chunks();
+        packed.iter_mut().zip(pairs).for_each(|(byte, [first, second])| *byte = first << 4 | second);
+        odd.iter().for_each(|last| packed[pairs.len()] = last << 4);
+    }
+}
