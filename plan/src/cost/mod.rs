@@ -13,7 +13,7 @@ pub use self::{
     peaks::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK},
     target::{BackendKind, CUDA_CONTEXT, Processor, Room, Target},
     ways::{DoesNotFit, Way, ways},
-    weights::{PIECE_WEIGHTS, suits_int4_kernel, tile_rows},
+    weights::{PIECE_WEIGHTS, ROTATED_COLUMNS, suits_int4_kernel, tile_rows},
 };
 use crate::{
     config::ModelConfig,

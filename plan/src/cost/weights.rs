@@ -11,6 +11,8 @@ use crate::{
 pub const TILE_WEIGHTS: usize = 1 << 22;
 /// Floats are read from a checkpoint about this many at a time.
 pub const PIECE_WEIGHTS: usize = 1 << 20;
+/// `--quantize` rotates a matrix's columns in blocks of this many, if they come out even.
+pub const ROTATED_COLUMNS: usize = 64;
 
 const F32: Bytes = Bytes(4);
 
@@ -54,8 +56,15 @@ fn at_rest(linear: &Linear, format: Option<Format>, dtype: Dtype) -> Bytes {
         Some(Format::AtLoad(_)) => packed(linear).count().min(1),
         Some(Format::GptqV1 | Format::GptqV2) => packed(linear).count(),
     };
+    let rotation = dtype.size() * ROTATED_COLUMNS.pow(2) * usize::from(is_rotated(linear, format));
     let bias = dtype.size() * linear.outputs() * usize::from(linear.bias);
-    linear.modules.iter().map(module).sum::<Bytes>() + F32 * linear.inputs * vectors + bias
+    linear.modules.iter().map(module).sum::<Bytes>() + F32 * linear.inputs * vectors + rotation + bias
+}
+
+fn is_rotated(linear: &Linear, format: Option<Format>) -> bool {
+    matches!(format, Some(Format::AtLoad(_)))
+        && packed(linear).next().is_some()
+        && linear.inputs.is_multiple_of(ROTATED_COLUMNS)
 }
 
 fn packed(linear: &Linear) -> impl Iterator<Item = Packing> {
@@ -99,6 +108,7 @@ pub fn product_scratch(linear: &Linear, config: &ModelConfig, target: &Target, t
         return kernel;
     }
     let rearranged = number * linear.inputs * tokens * usize::from(config.format != Some(Format::Awq));
+    let kernel = if is_rotated(linear, config.format) { kernel.max(rearranged + cublas) } else { kernel };
     // A checkpoint's modules may be packed too differently to be stacked. Their results are then joined.
     let may_be_apart = linear.modules.len() > 1 && !matches!(config.format, Some(Format::AtLoad(_)));
     (kernel + rearranged).max(number * linear.outputs() * tokens * usize::from(may_be_apart))
@@ -110,7 +120,11 @@ pub fn lookup_scratch(table: &Linear, target: &Target, tokens: usize) -> Bytes {
     let row = |packing: Packing| {
         unpacking(packing, table.inputs, number) + Bytes(packing.row_bytes(table.inputs) as u64)
     };
-    packed(table).map(row).sum::<Bytes>() * tokens
+    packed(table)
+        .map(|packing| {
+            (row(packing) * tokens).max(number * 2 * table.inputs * tokens + target.cublas_workspace())
+        })
+        .sum()
 }
 
 pub fn tile_rows(packing: Packing, columns: usize) -> usize {

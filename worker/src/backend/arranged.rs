@@ -1,18 +1,20 @@
-//! A packed matrix whose columns were reordered or scaled. The same is done to each input.
+//! A packed matrix whose columns were reordered or mixed. The same is done to each input.
 
+use std::array;
+
+use plimsoll_plan::cost::ROTATED_COLUMNS;
 use tch::Tensor;
 
 use super::{Backend, Matrix};
 use crate::{
     Error, Result,
-    weights::{Columns, Quantized},
+    weights::{Columns, Floats, Quantized, rotate},
 };
 
+/// See [`Columns`].
 pub enum Arranged {
-    /// With the true column of each packed one.
-    Reordered(Box<dyn Matrix>, Tensor),
-    /// With each column's factor.
-    Scaled(Box<dyn Matrix>, Tensor),
+    Reordered { packed: Box<dyn Matrix>, order: Tensor },
+    Mixed { packed: Box<dyn Matrix>, factors: Tensor, rotation: Rotation },
 }
 
 impl Arranged {
@@ -20,13 +22,17 @@ impl Arranged {
         let (packed, layout) = (backend.quantized(&weight)?, backend.layout());
         Ok(match weight.arrangement {
             Columns::Plain => packed,
-            Columns::Reordered(order) => {
-                Box::new(Self::Reordered(packed, Tensor::f_from_slice(&order)?.f_to_device(layout.device)?))
-            }
-            Columns::Scaled(factors) => {
-                let factors = Tensor::f_from_slice(&factors)?.f_to_kind(layout.activations)?;
-                Box::new(Self::Scaled(packed, factors.f_to_device(layout.device)?))
-            }
+            Columns::Reordered(order) => Box::new(Self::Reordered {
+                packed,
+                order: Tensor::f_from_slice(&order)?.f_to_device(layout.device)?,
+            }),
+            Columns::Mixed { factors, rotated } => Box::new(Self::Mixed {
+                packed,
+                factors: Tensor::f_from_slice(&factors)?
+                    .f_to_kind(layout.activations)?
+                    .f_to_device(layout.device)?,
+                rotation: Rotation(rotated.then(|| Rotation::matrix(backend)).transpose()?),
+            }),
         })
     }
 }
@@ -34,17 +40,42 @@ impl Arranged {
 impl Matrix for Arranged {
     fn multiply(&self, x: &Tensor) -> Result<Tensor> {
         match self {
-            Self::Reordered(packed, order) => packed.multiply(&x.f_index_select(1, order)?),
-            Self::Scaled(packed, factors) => packed.multiply(&x.f_mul(factors)?),
+            Self::Reordered { packed, order } => packed.multiply(&x.f_index_select(1, order)?),
+            Self::Mixed { packed, factors, rotation } => packed.multiply(&rotation.apply(x.f_mul(factors)?)?),
         }
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {
         match self {
-            Self::Reordered(..) => {
+            Self::Reordered { .. } => {
                 Err(Error::Torch("a table of embeddings cannot be in act-order".to_owned()))
             }
-            Self::Scaled(packed, factors) => Ok(packed.select(ids)?.f_mul_(factors)?),
+            Self::Mixed { packed, factors, rotation } => {
+                Ok(rotation.apply(packed.select(ids)?)?.f_mul_(factors)?)
+            }
         }
+    }
+}
+
+/// [`rotate`] as a product, or nothing.
+pub struct Rotation(Option<Box<dyn Matrix>>);
+
+impl Rotation {
+    fn matrix(backend: &dyn Backend) -> Result<Box<dyn Matrix>> {
+        let row = |index| {
+            let mut unit = array::from_fn(|column| f32::from(column == index));
+            rotate(&mut unit);
+            unit
+        };
+        let read = |rows: std::ops::Range<usize>| {
+            Ok(Tensor::f_from_slice(&rows.flat_map(row).collect::<Vec<_>>())?
+                .f_view([-1, ROTATED_COLUMNS as i64])?)
+        };
+        backend.matrix(&Floats { rows: ROTATED_COLUMNS, columns: ROTATED_COLUMNS, read: &read })
+    }
+
+    fn apply(&self, x: Tensor) -> Result<Tensor> {
+        let Some(matrix) = &self.0 else { return Ok(x) };
+        Ok(matrix.multiply(&x.f_view([-1, ROTATED_COLUMNS as i64])?)?.f_view_as(&x)?)
     }
 }

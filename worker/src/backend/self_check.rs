@@ -124,7 +124,7 @@ pub fn products(
     let floats =
         Floats { rows, columns, read: &|rows| Ok(weight.f_narrow(0, rows.start as i64, rows.len() as i64)?) };
     let matrix = match packing {
-        Some(packing) => Arranged::upload(backend, quantize(&floats, packing)?)?,
+        Some(packing) => Arranged::upload(backend, quantize(&floats, &[rows], packing)?)?,
         None => backend.matrix(&floats)?,
     };
     let mut results = read(&matrix.multiply(&inputs.activations(&[tokens, columns], 1.0)?)?)?;

@@ -16,7 +16,7 @@ use tch::{Kind, Tensor};
 
 pub use self::{
     quantized::{Columns, Quantized, Row},
-    quantizer::quantize,
+    quantizer::{quantize, rotate},
 };
 use crate::{
     Result,
@@ -54,18 +54,15 @@ impl Weights<'_> {
     pub fn matrices(&self, linear: &Linear) -> Result<Vec<Box<dyn Matrix>>> {
         let mut matrices = Vec::new();
         for modules in linear.modules.chunk_by(|one, next| one.packing == next.packing) {
+            let outputs: Vec<_> = modules.iter().map(|module| module.outputs).collect();
             let read = |rows| self.rows(linear, modules, rows);
-            let floats = Floats {
-                rows: modules.iter().map(|module| module.outputs).sum(),
-                columns: linear.inputs,
-                read: &read,
-            };
+            let floats = Floats { rows: outputs.iter().sum(), columns: linear.inputs, read: &read };
             let packed = match self.format.zip(modules[0].packing) {
                 None => {
                     matrices.push(self.backend.matrix(&floats)?);
                     continue;
                 }
-                Some((Format::AtLoad(_), packing)) => vec![quantize(&floats, packing)?],
+                Some((Format::AtLoad(_), packing)) => vec![quantize(&floats, &outputs, packing)?],
                 Some((format, packing)) => {
                     checkpoint::read(self.headers, format, packing, modules, linear.inputs)?
                 }

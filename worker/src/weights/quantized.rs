@@ -26,8 +26,12 @@ pub enum Columns {
     Plain,
     /// Packed column `i` is true column `order[i]`.
     Reordered(Vec<i32>),
-    /// A true column is the packed one times its factor, which every float type holds exactly.
-    Scaled(Vec<f32>),
+    /// The true columns were divided by their factors, which every float type holds exactly, and may then have
+    /// been [rotated](super::rotate) in blocks.
+    Mixed {
+        factors: Vec<f32>,
+        rotated: bool,
+    },
 }
 
 /// One row to fill.

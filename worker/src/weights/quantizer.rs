@@ -1,13 +1,15 @@
 //! `--quantize`: from floats to codes, with no sample text.
 //!
-//! Columns differ in size, and a large one would coarsen every group that it is in. So each column is first
-//! divided by its own size, which the product puts back into its input. Each group then gets the evenly spaced
-//! levels that fit it best by least squares.
+//! 1. Columns differ in size, and a small one tends to meet large inputs. So each is divided by its own size.
+//! 2. Each block of columns is [rotated](rotate), which spreads an outlier over all its neighbours.
+//! 3. Each group gets the evenly spaced levels that fit it best by least squares.
+//!
+//! A product does the same two things to its input, so its result is that of the true weights.
 
-use std::array;
+use std::{array, ops::Range};
 
 use half::{bf16, f16};
-use plimsoll_plan::config::Packing;
+use plimsoll_plan::{config::Packing, cost::ROTATED_COLUMNS};
 use tch::Kind;
 
 use super::{Columns, Floats, Quantized, Row};
@@ -18,18 +20,24 @@ const ROUNDS: usize = 4;
 /// Beyond these, an input in f16 could overflow or lose its digits.
 const FACTORS: (f32, f32) = (1.0 / 16.0, 4.0);
 
-pub fn quantize(matrix: &Floats, packing: Packing) -> Result<Quantized> {
-    let (columns, factors) = (matrix.columns, column_factors(matrix)?);
-    let mut quantized = Quantized::new(packing, columns, Columns::Scaled(factors.clone()));
+/// `modules` has the rows of each module that is stacked in the matrix.
+pub fn quantize(matrix: &Floats, modules: &[usize], packing: Packing) -> Result<Quantized> {
+    let (columns, factors) = (matrix.columns, column_factors(matrix, modules)?);
+    let rotated = columns.is_multiple_of(ROTATED_COLUMNS);
+    let mut quantized =
+        Quantized::new(packing, columns, Columns::Mixed { factors: factors.clone(), rotated });
     quantized.codes.reserve_exact(matrix.rows * quantized.row_bytes());
     for piece in values(matrix) {
         let piece = piece?;
         quantized.add_rows(piece.len() / columns, |index, Row { codes, zeros, scales }| {
-            let row: Vec<f32> = piece[index * columns..]
+            let mut row: Vec<f32> = piece[index * columns..]
                 .iter()
                 .zip(&factors)
                 .map(|(weight, factor)| weight / factor)
                 .collect();
+            if rotated {
+                row.as_chunks_mut().0.iter_mut().for_each(rotate);
+            }
             for (group, (weights, codes)) in
                 row.chunks(packing.group).zip(codes.chunks_mut(packing.group)).enumerate()
             {
@@ -46,18 +54,37 @@ fn values(matrix: &Floats) -> impl Iterator<Item = Result<Vec<f32>>> {
     matrix.pieces(Kind::Float).map(|piece| Ok(piece?.1.f_reshape(-1)?.try_into()?))
 }
 
-/// The root mean square of each column, once every row's is 1.
-fn column_factors(matrix: &Floats) -> Result<Vec<f32>> {
-    let mut totals = vec![0.0; matrix.columns];
-    for piece in values(matrix) {
-        for row in piece?.chunks(matrix.columns) {
-            let mean = (sum(row, |weight| weight * weight) / row.len() as f32).max(f32::MIN_POSITIVE);
-            totals.iter_mut().zip(row).for_each(|(total, weight)| *total += weight * weight / mean);
+/// The root mean square of each column, once every row's is 1, in the module where that is least.
+fn column_factors(matrix: &Floats, modules: &[usize]) -> Result<Vec<f32>> {
+    let (mut factors, mut first) = (vec![FACTORS.1; matrix.columns], 0);
+    for &rows in modules {
+        let mut totals = vec![0.0; matrix.columns];
+        let read = |own: Range<usize>| (matrix.read)(first + own.start..first + own.end);
+        for piece in values(&Floats { rows, columns: matrix.columns, read: &read }) {
+            for row in piece?.chunks(matrix.columns) {
+                let mean = (sum(row, |weight| weight * weight) / row.len() as f32).max(f32::MIN_POSITIVE);
+                totals.iter_mut().zip(row).for_each(|(total, weight)| *total += weight * weight / mean);
+            }
+        }
+        factors
+            .iter_mut()
+            .zip(totals)
+            .for_each(|(factor, total)| *factor = factor.min((total / rows as f32).sqrt()));
+        first += rows;
+    }
+    Ok(factors.into_iter().map(|factor| bf16::from_f32(factor.max(FACTORS.0)).to_f32()).collect())
+}
+
+/// The Walsh-Hadamard transform. It keeps lengths, and is its own inverse.
+pub fn rotate(block: &mut [f32; ROTATED_COLUMNS]) {
+    for half in (0..ROTATED_COLUMNS.ilog2()).map(|level| 1 << level) {
+        for (left, right) in block.chunks_exact_mut(2 * half).map(|pair| pair.split_at_mut(half)) {
+            left.iter_mut()
+                .zip(right)
+                .for_each(|(left, right)| (*left, *right) = (*left + *right, *left - *right));
         }
     }
-    let factor =
-        |total: f32| bf16::from_f32((total / matrix.rows as f32).sqrt().clamp(FACTORS.0, FACTORS.1)).to_f32();
-    Ok(totals.into_iter().map(factor).collect())
+    block.iter_mut().for_each(|value| *value /= (ROTATED_COLUMNS as f32).sqrt());
 }
 
 /// `(code − zero) × scale`, for codes from 0 to `largest`. f16 holds `zero` and `scale` exactly.

@@ -28,17 +28,23 @@ fn round_trip(weight: &Tensor, bits: Bits) -> Tensor {
     let read = |rows: std::ops::Range<usize>| Ok(weight.narrow(0, rows.start as i64, rows.len() as i64));
     let packed = quantize(
         &Floats { rows: rows as usize, columns: columns as usize, read: &read },
+        &[rows as usize],
         Packing { bits, group: 64 },
     );
     let matrix = Arranged::upload(&Cpu::new(Isa::best(), Dtype::F32), packed.unwrap()).unwrap();
     matrix.multiply(&Tensor::eye(columns, (Kind::Float, Device::Cpu))).unwrap().tr()
 }
 
+/// With a standard deviation of 0.02.
+fn normal(rows: usize, columns: usize) -> Tensor {
+    let uniform: Vec<f32> = SmallRng::seed_from_u64(0).random_iter().take(rows * columns).collect();
+    Tensor::from_slice(&uniform).clamp_min(1e-7).special_ndtri().view([rows as i64, -1]) * 0.02
+}
+
 #[test]
 fn a_few_large_columns_do_not_coarsen_the_others() {
     let _rig = Rig::take();
-    let uniform: Vec<f32> = SmallRng::seed_from_u64(0).random_iter().take(5000 * 250).collect();
-    let weight = Tensor::from_slice(&uniform).clamp_min(1e-7).special_ndtri().view([5000, 250]) * 0.02;
+    let weight = normal(5000, 250);
     let _ = weight.slice(1, 0, None, 64).g_mul_scalar_(10.0);
     // Levels spread evenly from the least to the greatest of 64 normal numbers are off by 0.09 and 0.0053.
     for (bits, most) in [(Bits::Four, 0.088), (Bits::Eight, 0.0054)] {
@@ -46,6 +52,16 @@ fn a_few_large_columns_do_not_coarsen_the_others() {
             (round_trip(&weight, bits) - &weight).narrow(1, 1, 63).std(false).double_value(&[]) / 0.02;
         assert!(error < most, "{error}");
     }
+}
+
+#[test]
+fn an_outlier_in_each_group_costs_little() {
+    let _rig = Rig::take();
+    let weight = normal(512, 256);
+    (0..512).for_each(|row| _ = weight.get(row).slice(0, row % 64, None, 64).fill_(0.2));
+    // Levels spread evenly up to the outlier would be off by 0.24.
+    let error = (round_trip(&weight, Bits::Four) - &weight).std(false).double_value(&[]) / 0.02;
+    assert!(error < 0.14, "{error}");
 }
 
 #[test]
@@ -120,7 +136,7 @@ fn packed_weights_take_what_the_plan_says() {
         let (planned, held) = (runner.plan.weights, Bytes(shim::card_memory().unwrap().allocated - before));
         assert!(held.0.abs_diff(planned.0) < 16 << 10, "{flags}: {held:?} for {planned:?}");
         assert!(
-            (0.0..0.15).contains(&(planned.0 as f64 * 8.0 / runner.config.parameters() as f64 - bits)),
+            (0.0..0.3).contains(&(planned.0 as f64 * 8.0 / runner.config.parameters() as f64 - bits)),
             "{flags}"
         );
     }
