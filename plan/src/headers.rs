@@ -1,7 +1,7 @@
 //! Where each tensor lies in a checkpoint's safetensors files.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     fs::File,
     io::{self, Read},
@@ -71,15 +71,52 @@ impl Headers {
             }
         }
 
+        if config.quantization().is_none() {
+            config.format = None;
+        }
+
         config.tensors().iter().try_for_each(|(name, shape)| headers.find(name, shape).map(drop))?;
         for linear in config.linears() {
             for module in &linear.modules {
                 if let Some((format, packing)) = config.format.zip(module.packing) {
                     headers.find_packed(format, module, linear.inputs, packing)?;
+                    if config.act_order && packing.groups(linear.inputs) > 1 {
+                        headers.shaped(&format!("{}.g_idx", module.name), &[linear.inputs])?;
+                    }
                 }
             }
         }
+        if let [first, rest @ ..] = &headers.unused_weights(config)[..] {
+            tracing::warn!(
+                "the checkpoint has weights that config.json has no use for: {first:?} and {} more",
+                rest.len()
+            );
+        }
         Ok(headers)
+    }
+
+    /// Weights and biases, which unlike stored masks and frequencies are a sign of the wrong config.
+    pub fn unused_weights(&self, config: &ModelConfig) -> Vec<&str> {
+        let modules = config.linears().chain([&config.head]).flat_map(|linear| &linear.modules);
+        // AutoGPTQ stores a bias of zeros where the model has none.
+        let besides = modules.flat_map(|module| {
+            let parts: &[_] = if module.packing.is_some() { &["qweight", "bias"] } else { &["weight"] };
+            parts.iter().map(|part| format!("{}.{part}", module.name))
+        });
+        let used: BTreeSet<_> = config
+            .tensors()
+            .into_iter()
+            .map(|(name, _)| name)
+            .chain(besides)
+            .map(|name| bare(&name).to_owned())
+            .collect();
+        let is_weight =
+            |name: &str| name.ends_with("weight") || name.ends_with(".bias") && !name.ends_with(".attn.bias");
+        self.tensors
+            .keys()
+            .map(String::as_str)
+            .filter(|name| is_weight(name) && !used.contains(bare(name)))
+            .collect()
     }
 
     fn settle_tie(&mut self, config: &mut ModelConfig) -> Result<(), ModelError> {
@@ -102,10 +139,8 @@ impl Headers {
         Ok(())
     }
 
-    /// A checkpoint of the model without its head, as GPT-2's is, lacks the first part of each name.
     fn get(&self, name: &str) -> Option<&StoredTensor> {
-        let bare = || ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix));
-        self.tensors.get(name).or_else(|| self.tensors.get(bare()?))
+        self.tensors.get(name).or_else(|| self.tensors.get(bare(name)))
     }
 
     /// Whether the folder has all the files of a checkpoint, sound or not.
@@ -213,6 +248,11 @@ impl StoredTensor {
             _ => None,
         }
     }
+}
+
+/// A checkpoint of the model without its head, as GPT-2's is, lacks the first part of each name.
+fn bare(name: &str) -> &str {
+    ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
 }
 
 fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {

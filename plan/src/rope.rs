@@ -80,6 +80,12 @@ impl RopeSettings {
         Ok(Rope { frequencies, amplitude })
     }
 
+    /// Qwen's way to a longer context adds YaRN, and leaves `max_position_embeddings` as it was.
+    pub(crate) fn extended_context(&self) -> Option<usize> {
+        let is_yarn = self.rope_type.as_ref().or(self.r#type.as_ref()).is_some_and(|kind| kind == "yarn");
+        is_yarn.then_some((self.original_max_position_embeddings? * self.factor?) as usize)
+    }
+
     /// The pairs between which YaRN goes from unscaled to fully scaled.
     fn yarn_ramp(&self, theta: f64, head_dim: usize, trained: f64) -> (f64, f64) {
         let pair_that_turns =

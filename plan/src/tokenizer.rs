@@ -17,9 +17,15 @@ pub(crate) struct Amendments {
 
 impl Amendments {
     pub(crate) fn apply(self, tokenizer: &mut Map<String, Value>) {
-        let is_llama = self.tokenizer_class.is_some_and(|class| class.starts_with("LlamaTokenizer"));
+        let is = |name| self.tokenizer_class.as_ref().is_some_and(|class| class.starts_with(name));
+        if let Some(Value::Object(bytes)) = tokenizer.get_mut("pre_tokenizer").filter(|_| is("GPT2Tokenizer"))
+            && let Some((stored, asked)) = bytes.get_mut("add_prefix_space").zip(self.add_prefix_space)
+        {
+            *stored = asked.into();
+        }
+
         let is_sentencepiece = tokenizer.get("model").is_some_and(|model| model["byte_fallback"] == true);
-        if is_llama && is_sentencepiece {
+        if is("LlamaTokenizer") && is_sentencepiece {
             // Older files put a space before the text that follows every special token.
             let scheme = match (self.add_prefix_space, self.legacy) {
                 (Some(false), _) => "never",

@@ -290,3 +290,45 @@ fn generation_config_supplies_the_defaults() {
     assert_eq!(defaults(json!({"do_sample": false, "temperature": 0.6})).unwrap().temperature, 0.0);
     assert_refused(defaults(json!({"top_p": 7})), "top_p");
 }
+
+#[test]
+fn a_checkpoint_that_its_settings_do_not_describe_never_passes_in_silence() {
+    let read = |folder: &Folder| {
+        let mut config = ModelConfig::read(folder.path())?;
+        Headers::read(folder.path(), &mut config)
+            .map(|headers| (headers.unused_weights(&config).len(), config))
+    };
+    for model in ["tiny", "ragged", "qwen3", "gpt2", "gptq8", "gptq4_v2", "awq_partial"] {
+        assert_eq!(read(&Folder::copy_of(model)).unwrap().0, 0, "{model}");
+    }
+    assert_eq!(read(&tiny().with_keys("config.json", &json!({"num_hidden_layers": 1}))).unwrap().0, 9);
+    assert_eq!(read(&tiny().with("quantize_config.json", "{}")).unwrap().1.format, None);
+
+    let terse = json!({"quantization_config": {"quant_method": "gptq", "group_size": -1, "lm_head": true}});
+    let v2 = || Folder::copy_of("gptq4_v2");
+    assert_eq!(read(&v2().with_keys("config.json", &terse)).unwrap().1.format, read(&v2()).unwrap().1.format);
+
+    let act_order = Folder::copy_of("gptq4_act_order");
+    let mut weights = act_order.read("model.safetensors");
+    let at = weights.windows(5).position(|name| name == b"g_idx").unwrap();
+    weights[at] = b'x';
+    assert_refused(read(&act_order.with("model.safetensors", weights)), ".g_idx, which no file has");
+}
+
+#[test]
+fn keys_that_transformers_follows_are_followed() {
+    let yarn =
+        json!({"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}});
+    assert_eq!(config_with(&yarn).unwrap().max_positions.0, 16_384);
+    let renamed =
+        Folder::copy_of("gpt2").with_keys("config.json", &json!({"n_head": null, "num_attention_heads": 3}));
+    assert_eq!(ModelConfig::read(renamed.path()).unwrap().heads().query, 3);
+
+    let spaced = tiny().with_keys(
+        "tokenizer_config.json",
+        &json!({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true}),
+    );
+    let tokenizer: Value =
+        serde_json::from_str(&TextFiles::read(spaced.path()).unwrap().tokenizer_json).unwrap();
+    assert_eq!(tokenizer["pre_tokenizer"]["add_prefix_space"], true);
+}

@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::{
-    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, ModelConfig, Norm, Positions, at_most, size,
+    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, ModelConfig, Norm, Positions, at_most,
+    epsilon, size,
 };
 use crate::{ModelError, files::JsonFile, units::Tokens};
 
@@ -19,6 +20,11 @@ struct Keys {
     activation_function: Option<String>,
     layer_norm_epsilon: Option<f64>,
     tie_word_embeddings: Option<bool>,
+    // `transformers` lets these names override GPT-2's own.
+    hidden_size: Option<usize>,
+    num_hidden_layers: Option<usize>,
+    num_attention_heads: Option<usize>,
+    max_position_embeddings: Option<usize>,
     scale_attn_weights: Option<bool>,
     scale_attn_by_inverse_layer_idx: Option<bool>,
     add_cross_attention: Option<bool>,
@@ -50,13 +56,14 @@ impl Keys {
         };
         let (vocab_size, hidden) = (
             size("vocab_size", self.vocab_size.unwrap_or(50_257))?,
-            size("n_embd", self.n_embd.unwrap_or(768))?,
+            size("n_embd", self.hidden_size.or(self.n_embd).unwrap_or(768))?,
         );
         let (inner, query) = (
             size("n_inner", self.n_inner.unwrap_or(4 * hidden))?,
-            size("n_head", self.n_head.unwrap_or(12))?,
+            size("n_head", self.num_attention_heads.or(self.n_head).unwrap_or(12))?,
         );
-        let max_positions = size("n_positions", self.n_positions.unwrap_or(1024))?;
+        let max_positions =
+            size("n_positions", self.max_position_embeddings.or(self.n_positions).unwrap_or(1024))?;
         if !hidden.is_multiple_of(query) {
             return Err(format!("`n_head` ({query}) must divide `n_embd` ({hidden})"));
         }
@@ -67,8 +74,8 @@ impl Keys {
             window: None,
         };
 
-        let norm =
-            |name| Norm { name, size: hidden, eps: self.layer_norm_epsilon.unwrap_or(1e-5), centred: true };
+        let eps = epsilon("layer_norm_epsilon", self.layer_norm_epsilon.unwrap_or(1e-5))?;
+        let norm = |name| Norm { name, size: hidden, eps, centred: true };
         let layer = |index| {
             let prefix = format!("transformer.h.{index}.");
             let linear = |name, inputs, outputs| Linear {
@@ -93,12 +100,19 @@ impl Keys {
             max_positions: Tokens(max_positions),
             embeddings: Linear::table("transformer.wte", vocab_size, hidden),
             positions: Positions::Learned(Linear::table("transformer.wpe", max_positions, hidden)),
-            layers: (0..at_most("n_layer", self.n_layer.unwrap_or(12), MAX_LAYERS)?).map(layer).collect(),
+            layers: (0..at_most(
+                "n_layer",
+                self.num_hidden_layers.or(self.n_layer).unwrap_or(12),
+                MAX_LAYERS,
+            )?)
+                .map(layer)
+                .collect(),
             norm: norm("transformer.ln_f".to_owned()),
             head: Linear::table("lm_head", vocab_size, hidden),
             tied_embeddings: self.tie_word_embeddings.unwrap_or(true),
             format: None,
             usual_packing: None,
+            act_order: false,
         })
     }
 }

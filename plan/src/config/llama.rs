@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::{
-    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, ModelConfig, Norm, Positions, at_most, size,
+    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, MAX_SIZE, ModelConfig, Norm, Positions,
+    at_most, epsilon, size,
 };
 use crate::{
     ModelError,
@@ -49,7 +50,13 @@ impl Keys {
             (size("vocab_size", self.vocab_size)?, size("hidden_size", self.hidden_size)?);
         let (inner, heads) = (size("intermediate_size", self.intermediate_size)?, self.heads()?);
         let max_positions = size("max_position_embeddings", self.max_position_embeddings.unwrap_or(2048))?;
-        let norm = |name| Norm { name, size: hidden, eps: self.rms_norm_eps.unwrap_or(1e-6), centred: false };
+        let extended = self
+            .rope_scaling
+            .as_ref()
+            .or(self.rope_parameters.as_ref())
+            .and_then(RopeSettings::extended_context);
+        let eps = epsilon("rms_norm_eps", self.rms_norm_eps.unwrap_or(1e-6))?;
+        let norm = |name| Norm { name, size: hidden, eps, centred: false };
         let layer = |index| {
             let [attention, mlp] = ["self_attn", "mlp"].map(|part| format!("model.layers.{index}.{part}."));
             let qkv =
@@ -74,7 +81,7 @@ impl Keys {
         Ok(ModelConfig {
             vocab_size,
             hidden_size: hidden,
-            max_positions: Tokens(max_positions),
+            max_positions: Tokens(max_positions.max(extended.unwrap_or(0).min(MAX_SIZE))),
             embeddings: Linear::table("model.embed_tokens", vocab_size, hidden),
             positions: Positions::Rotary(self.rope(heads.dim, max_positions)?),
             layers: (0..at_most("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS)?)
@@ -85,6 +92,7 @@ impl Keys {
             tied_embeddings: self.tie_word_embeddings,
             format: None,
             usual_packing: None,
+            act_order: false,
         })
     }
 

@@ -55,6 +55,8 @@ pub struct ModelConfig {
     pub format: Option<Format>,
     /// What the settings of a quantised checkpoint say, before any module is left out.
     pub(crate) usual_packing: Option<Packing>,
+    /// The settings say that groups are scattered, so a module cannot do without its `g_idx`.
+    pub(crate) act_order: bool,
 }
 
 /// Read first, so that an unknown architecture is named rather than missing another's keys.
@@ -149,6 +151,10 @@ impl Identity {
 
 fn size(key: &str, value: usize) -> Result<usize, String> {
     at_most(key, value, MAX_SIZE)
+}
+
+fn epsilon(key: &str, value: f64) -> Result<f64, String> {
+    if value >= 0.0 { Ok(value) } else { Err(format!("`{key}` is {value}, but must not be negative")) }
 }
 
 fn at_most(key: &str, value: usize, limit: usize) -> Result<usize, String> {

@@ -135,6 +135,10 @@ struct Keys {
     #[serde(default)]
     awq_gemm_checkpoint: bool,
     #[serde(default)]
+    desc_act: bool,
+    #[serde(default)]
+    static_groups: bool,
+    #[serde(default)]
     lm_head: bool,
     #[serde(default)]
     dynamic: BTreeMap<String, IgnoredAny>,
@@ -148,17 +152,23 @@ struct Keys {
 
 /// Marks the modules that the checkpoint has packed.
 pub(super) fn apply(folder: &Path, file: &JsonFile, config: &mut ModelConfig) -> Result<(), ModelError> {
-    if let Some(keys) = file.parse::<Inline>()?.quantization_config {
-        return keys
-            .apply(config)
-            .map_err(|problem| file.refuse(format!("in `quantization_config`, {problem}")));
-    }
-    for name in FILES {
-        if let Some(file) = JsonFile::read(&folder.join(name))? {
-            return file.parse::<Keys>()?.apply(config).map_err(|problem| file.refuse(problem));
+    let beside =
+        FILES.into_iter().find_map(|name| JsonFile::read(&folder.join(name)).transpose()).transpose()?;
+    match (file.parse::<Inline>()?.quantization_config, beside) {
+        (Some(mut keys), beside) => {
+            // `transformers` has not always kept the one key that tells the versions of GPTQ apart.
+            if let Some(beside) = beside.filter(|_| keys.checkpoint_format.is_none() && keys.format.is_none())
+            {
+                Keys { checkpoint_format: keys.checkpoint_format, format: keys.format, .. } =
+                    beside.parse()?;
+            }
+            keys.apply(config).map_err(|problem| file.refuse(format!("in `quantization_config`, {problem}")))
         }
+        (None, Some(beside)) => {
+            beside.parse::<Keys>()?.apply(config).map_err(|problem| beside.refuse(problem))
+        }
+        (None, None) => Ok(()),
     }
-    Ok(())
 }
 
 impl Keys {
@@ -183,6 +193,7 @@ impl Keys {
             let is_packed = if module.name == head { self.lm_head } else { self.packs(&module.name) };
             module.packing = is_packed.then_some(Packing { bits, group }.for_columns(inputs));
         }
+        config.act_order = self.desc_act && !self.static_groups && format != Format::Awq;
         config.tied_embeddings &= !self.lm_head;
         (config.format, config.usual_packing) = (Some(format), Some(Packing { bits, group }));
         Ok(())
