@@ -12,9 +12,10 @@ const MIB: u64 = 1 << 20;
 
 #[tokio::test]
 async fn a_quantised_model_loads_serves_its_whole_context_and_keeps_memory_flat() {
-    let (folder, cards) = match std::env::var_os("FULL_SIZE") {
-        Some(_) => (random_gptq(32, 4096, 11_008), ["4GiB", "6GiB"]),
-        None => (random_gptq(8, 256, 768), ["450MiB", "600MiB"]),
+    // The simulator takes seconds for each step of the full model.
+    let (folder, cards, burst) = match std::env::var_os("FULL_SIZE") {
+        Some(_) => (random_gptq(32, 4096, 11_008), ["4GiB", "6GiB"], 4),
+        None => (random_gptq(8, 256, 768), ["450MiB", "600MiB"], 100),
     };
     for (card, offloads) in cards.into_iter().zip([true, false]) {
         // Each worker of a test has one thread, unless it is told otherwise.
@@ -40,7 +41,7 @@ async fn a_quantised_model_loads_serves_its_whole_context_and_keeps_memory_flat(
             let ask = |index| {
                 server.generate(GenerateRequest { token_ids: vec![round * 100 + index], ..request("", 1) })
             };
-            try_join_all((0..100).map(ask)).await.unwrap();
+            try_join_all((0..burst).map(ask)).await.unwrap();
             used.push(
                 server.status().await.workers[0]
                     .memory
