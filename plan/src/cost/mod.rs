@@ -26,6 +26,7 @@ const CARD_STEPS: [(usize, usize); 6] = [(2048, 128), (1024, 64), (512, 32), (25
 /// On the CPU a longer step is no faster, and keeps running streams waiting.
 const CPU_STEPS: [(usize, usize); 3] = [(256, 64), (128, 16), (32, 2)];
 
+const F32: Bytes = Bytes(4);
 /// A model that has no room for this much context does not fit.
 const LEAST_CONTEXT: Tokens = Tokens(256);
 /// libtorch reserves a card's memory 20 MiB at a time, and keeps small tensors in a pool of their own.

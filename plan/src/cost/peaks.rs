@@ -1,7 +1,7 @@
 //! The temporaries of a step. These formulas follow the worker's code tensor by
 //! tensor, and its tests hold them to what the simulated card measures.
 
-use super::{BackendKind, Processor, StepLimits, Target, weights};
+use super::{BackendKind, F32, Processor, StepLimits, Target, weights};
 use crate::{
     config::{Layer, ModelConfig},
     units::Bytes,
@@ -14,7 +14,6 @@ pub const PORTABLE_KEY_BLOCK: usize = 1024;
 /// About how many query rows one task of the cpu backend scores against a whole context.
 pub const CPU_TASK_ROWS: usize = 24;
 
-const F32: Bytes = Bytes(4);
 /// For each logit, a card's sort makes a value and an index, and takes 32.2 bytes of scratch.
 /// Penalties and masks come before it, and take less even if every logit has one.
 const SORT_PER_LOGIT: Bytes = Bytes(4 + 8 + 33);

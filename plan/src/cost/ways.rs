@@ -95,25 +95,18 @@ impl fmt::Display for DoesNotFit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let leanest = &self.leanest;
         let (Room { limit, available, host, .. }, context) = (leanest.room, leanest.max_context);
-        let needed = leanest.total().rounded_up();
-        match &leanest.host {
-            Some(offloaded) if leanest.host_total() > host => {
-                let (layers, needed) = (offloaded.layers, leanest.host_total().rounded_up());
-                write!(
-                    f,
-                    "the {layers} layers that do not fit the card need {needed} of host memory with a context of {context}, but only {host} is available"
-                )?;
+        if let Some(offloaded) = leanest.host.as_ref().filter(|_| leanest.host_total() > host) {
+            let (layers, needed) = (offloaded.layers, leanest.host_total().rounded_up());
+            write!(f, "the {layers} layers that do not fit the card need {needed} of host memory ")?;
+            write!(f, "with a context of {context}, but only {host} is available")?;
+        } else {
+            let needed = leanest.total().rounded_up();
+            write!(f, "the model needs {needed} with a context of {context} ({leanest}), but ")?;
+            if available < limit {
+                write!(f, "only {available} of {limit} is available")?;
+            } else {
+                write!(f, "the limit is {limit}")?;
             }
-            _ if available < limit => {
-                write!(
-                    f,
-                    "the model needs {needed} with a context of {context} ({leanest}), but only {available} of {limit} is available"
-                )?;
-            }
-            _ => write!(
-                f,
-                "the model needs {needed} with a context of {context} ({leanest}), but the limit is {limit}"
-            )?,
         }
         write!(f, "; it would fit with {}", self.remedies().join(", or with "))
     }

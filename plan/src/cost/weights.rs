@@ -1,6 +1,6 @@
 //! What weights take: at rest, while they are loaded, and in a product.
 
-use super::{BackendKind, Target};
+use super::{BackendKind, F32, Target};
 use crate::{
     config::{Bits, Format, Layer, Linear, ModelConfig, Module, Norm, Packing},
     device::Dtype,
@@ -8,13 +8,11 @@ use crate::{
 };
 
 /// Packed weights that no kernel takes are unpacked this many at a time, or a row at a time.
-pub const TILE_WEIGHTS: usize = 1 << 22;
+const TILE_WEIGHTS: usize = 1 << 22;
 /// Floats are read from a checkpoint about this many at a time.
 pub const PIECE_WEIGHTS: usize = 1 << 20;
 /// `--quantize` rotates a matrix's columns in blocks of this many, if they come out even.
 pub const ROTATED_COLUMNS: usize = 64;
-
-const F32: Bytes = Bytes(4);
 
 /// Whether libtorch's int4 kernel takes a matrix, on the cuda backend.
 pub fn suits_int4_kernel(dtype: Dtype, packing: Packing, rows: usize, columns: usize) -> bool {

@@ -1,6 +1,6 @@
 //! A conversation, and the variables that a chat template gets for it.
 
-use std::mem;
+use std::{collections::HashSet, mem};
 
 use plimsoll_proto::{
     Failure,
@@ -60,8 +60,10 @@ impl Chat {
         at_most("messages", self.json_bytes(), MAX_CHAT_JSON_BYTES, unit)?;
 
         let guard = |value| guarded(value, controls);
-        let message =
-            |(index, message)| describe(&format!("messages[{index}]"), message, template).map(guard);
+        let mut shown_roles = HashSet::from(["system", "user", "assistant"]);
+        let message = |(index, message)| {
+            describe(&format!("messages[{index}]"), message, template, &mut shown_roles).map(guard)
+        };
         let messages = self.messages.iter().enumerate().map(message).collect::<Result<_, _>>()?;
         let tools = tools::describe(self)?;
         let variables = object(&self.template_variables).map_err(|error| {
@@ -80,7 +82,13 @@ impl Chat {
 }
 
 /// A message as `transformers` takes it. Templates test for keys, so those without a value are left out.
-fn describe(field: &str, message: &Message, template: &ChatTemplate) -> Result<Value, Failure> {
+/// `shown_roles` are those that the template need not be asked about again.
+fn describe<'a>(
+    field: &str,
+    message: &'a Message,
+    template: &ChatTemplate,
+    shown_roles: &mut HashSet<&'a str>,
+) -> Result<Value, Failure> {
     let habits = &template.habits;
     let role = match message.role.as_str() {
         "" => {
@@ -90,8 +98,7 @@ fn describe(field: &str, message: &Message, template: &ChatTemplate) -> Result<V
             ));
         }
         "developer" if !habits.knows_developer => "system",
-        role @ ("system" | "user" | "assistant") => role,
-        role if template.drops_role(role) => {
+        role if shown_roles.insert(role) && template.drops_role(role) => {
             let problem =
                 format!("is {role:?}, and the model's chat template would leave such a message out");
             return Err(Failure::invalid(format!("{field}.role"), problem));

@@ -1,6 +1,6 @@
 //! Tries a grammar out before any worker sees it.
 //!
-//! Some small schemas take llguidance hours or gigabytes, and a thread cannot be stopped. So the trial runs
+//! Some small schemas take llguidance many minutes, and a thread cannot be stopped. So the trial runs
 //! in a child process, which the kernel ends at a limit. A worker then compiles only what has passed.
 
 use std::{

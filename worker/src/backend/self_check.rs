@@ -62,12 +62,10 @@ fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads, packed: bool) 
         let heads = Heads { query: 2 * heads.group().max(2), kv: 2, dim: heads.dim, window };
         error = error.max(difference(&attention(fast, heads, &STEPS)?, &attention(portable, heads, &STEPS)?));
     }
-    let packings = [Bits::Four, Bits::Eight].map(|bits| Some(Packing { bits, group: 32 }));
-    for packing in packings.into_iter().filter(|_| packed).chain([None]) {
-        error = error.max(difference(
-            &products(fast, [19, 40, 128], packing)?,
-            &products(portable, [19, 40, 128], packing)?,
-        ));
+    // Floats get a width that fills no vector, and packed weights one that the int4 kernel takes.
+    let packings = [Bits::Four, Bits::Eight].map(|bits| ([19, 40, 128], Some(Packing { bits, group: 32 })));
+    for (shape, packing) in packings.into_iter().filter(|_| packed).chain([([19, 40, 72], None)]) {
+        error = error.max(difference(&products(fast, shape, packing)?, &products(portable, shape, packing)?));
     }
     Ok(error)
 }
