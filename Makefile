@@ -48,12 +48,15 @@ clippy: libtorch
 references:
 	python3 -m venv "$(CACHE)/references"
 	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1 \
-		accelerate==1.16.0 datasets==5.2.0 requests==2.34.2
+		torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2
 	"$(CACHE)/references/bin/pip" install --quiet --no-deps -r tests/references/requirements.txt
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
 	"$(CACHE)/references/bin/python" tests/references/make_smollm2.py
 	"$(CACHE)/references/bin/python" tests/references/make_architectures.py
 	"$(CACHE)/references/bin/python" tests/references/make_quantized.py
+	"$(CACHE)/references/bin/python" tests/references/make_images.py
+	"$(CACHE)/references/bin/python" tests/references/make_tiles.py
+	"$(CACHE)/references/bin/python" tests/references/make_vision.py
 
 # The Python packages with which the tests drive a server.
 clients:
