@@ -57,6 +57,7 @@ references:
 	"$(CACHE)/references/bin/python" tests/references/make_images.py
 	"$(CACHE)/references/bin/python" tests/references/make_tiles.py
 	"$(CACHE)/references/bin/python" tests/references/make_vision.py
+	"$(CACHE)/references/bin/python" tests/references/make_smolvlm.py
 
 # The Python packages with which the tests drive a server.
 clients:
