@@ -3,6 +3,7 @@
 # make test         run every test
 # make soak         run the soak test at full length
 # make small-card   serve a 7B GPTQ model of random weights on simulated cards of 4 and 6 GiB
+# make image-card   serve an image to a 13B LLaVA of random weights on a simulated card of 11.72 GiB, and under 6
 # make references   record again what transformers computes
 
 MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
@@ -24,7 +25,7 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test soak small-card clippy references clients libtorch
+.PHONY: build serve test soak small-card image-card clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -41,6 +42,9 @@ soak: build
 
 small-card: build
 	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e small_card -- --nocapture
+
+image-card: build
+	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e image_card -- --nocapture
 
 clippy: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings

@@ -19,6 +19,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             generator.type_attribute(format!(".plimsoll.v1.{message}"), "#[derive(serde::Serialize)]");
     }
     generator
+        // Images are passed on, and sent again after a hand-back, without being copied.
+        .bytes(".plimsoll.v1.Part.image")
+        .bytes(".plimsoll.worker.v1.Image.file")
         // Its table of errors is indented, which rustdoc would run as a test.
         .disable_comments([".plimsoll.v1.Inference", "plimsoll.v1.Inference"])
         .compile_fds(protox::compile(["plimsoll/worker/v1/worker.proto", KSERVE], ["."])?)?;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// Why a model cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +47,8 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, ModelError> {
 /// A JSON object, in which `null` means the same as a missing key.
 pub(crate) struct JsonFile {
     path: PathBuf,
+    /// The key of this object, if it is not the whole file.
+    section: Option<&'static str>,
     value: Value,
 }
 
@@ -55,7 +57,34 @@ impl JsonFile {
         let Some(text) = read_text(path)? else { return Ok(None) };
         let value = serde_json::from_str(&text)
             .map_err(|error| ModelError::file(path, format_args!("not valid JSON: {error}")))?;
-        Ok(Some(Self { path: path.to_owned(), value }))
+        Ok(Some(Self { path: path.to_owned(), section: None, value }))
+    }
+
+    /// The object under `key`, which is empty if there is none.
+    pub fn section(&self, key: &'static str) -> Self {
+        let value = self.value.get(key).filter(|value| !value.is_null()).cloned();
+        Self {
+            path: self.path.clone(),
+            section: Some(key),
+            value: value.unwrap_or(Value::Object(Map::new())),
+        }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.value.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// Fills in the keys of `defaults` that are missing.
+    pub fn with_defaults(mut self, defaults: &Value) -> Self {
+        if let Some((fields, defaults)) = self.value.as_object_mut().zip(defaults.as_object()) {
+            for (key, default) in defaults {
+                let field = fields.entry(key).or_insert(Value::Null);
+                if field.is_null() {
+                    field.clone_from(default);
+                }
+            }
+        }
+        self
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ModelError> {
@@ -70,7 +99,10 @@ impl JsonFile {
     }
 
     pub fn refuse(&self, problem: impl Display) -> ModelError {
-        ModelError::file(&self.path, problem)
+        match self.section {
+            Some(key) => ModelError::file(&self.path, format_args!("in `{key}`, {problem}")),
+            None => ModelError::file(&self.path, problem),
+        }
     }
 }
 

@@ -23,7 +23,11 @@ use crate::{
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The tensors of a checkpoint, by name.
+/// Where a model, or a part of one, lies inside another. Checkpoints differ in which of these their names have.
+const WRAPPERS: [&str; 6] =
+    ["model.", "transformer.", "language_model.", "text_model.", "vision_tower.", "vision_model."];
+
+/// The tensors of a checkpoint, by their names without wrappers.
 #[derive(Debug)]
 pub struct Headers {
     folder: PathBuf,
@@ -33,6 +37,7 @@ pub struct Headers {
 /// One tensor's place in a file. The file is known to be long enough for it.
 #[derive(Debug)]
 pub struct StoredTensor {
+    name: String,
     path: PathBuf,
     /// Kept open, so that weights can be loaded again after the file is deleted or replaced.
     file: Arc<File>,
@@ -63,13 +68,15 @@ impl Headers {
         headers.settle_tie(config)?;
         // Quantisers differ on what their lists of modules mean, and may leave a module out without saying so.
         let usual = config.usual_packing;
-        for (module, inputs) in config.packable() {
-            match ["qweight", "weight"].map(|part| headers.get(&format!("{}.{part}", module.name))) {
-                [Some(_), _] => module.packing = usual.map(|packing| packing.for_columns(inputs)),
-                [None, Some(_)] => module.packing = None,
-                [None, None] => {}
-            }
-        }
+        let settle = |(module, inputs): (&mut Module, usize)| match ["qweight", "weight"]
+            .map(|part| headers.get(&format!("{}.{part}", module.name)))
+        {
+            [Some(_), _] => module.packing = usual.map(|packing| packing.for_columns(inputs)),
+            [None, Some(_)] => module.packing = None,
+            [None, None] => {}
+        };
+        config.packable().for_each(settle);
+        config.packable_in_vision().for_each(settle);
 
         if config.quantization().is_none() {
             config.format = None;
@@ -112,10 +119,12 @@ impl Headers {
             .collect();
         let is_weight =
             |name: &str| name.ends_with("weight") || name.ends_with(".bias") && !name.ends_with(".attn.bias");
+        let spare = || config.vision.iter().flat_map(|vision| &vision.tower.spare);
+        let is_spare = |name: &str| spare().any(|start| name.starts_with(bare(start)));
         self.tensors
-            .keys()
-            .map(String::as_str)
-            .filter(|name| is_weight(name) && !used.contains(bare(name)))
+            .iter()
+            .filter(|(name, _)| is_weight(name) && !used.contains(*name) && !is_spare(name))
+            .map(|(_, tensor)| tensor.name.as_str())
             .collect()
     }
 
@@ -131,8 +140,8 @@ impl Headers {
             }
             // A tied checkpoint may have kept either name.
             (None, Some(_)) if config.tied_embeddings => {
-                let kept = self.tensors.remove(&head);
-                self.tensors.extend(kept.map(|tensor| (embeddings, tensor)));
+                let kept = self.tensors.remove(bare(&head));
+                self.tensors.extend(kept.map(|tensor| (bare(&embeddings).to_owned(), tensor)));
             }
             _ => {}
         }
@@ -140,7 +149,7 @@ impl Headers {
     }
 
     fn get(&self, name: &str) -> Option<&StoredTensor> {
-        self.tensors.get(name).or_else(|| self.tensors.get(bare(name)))
+        self.tensors.get(bare(name))
     }
 
     /// Whether the folder has all the files of a checkpoint, sound or not.
@@ -151,7 +160,7 @@ impl Headers {
     /// The tensor called `name`, if it has this shape and is floats of a type that Plimsoll reads.
     pub fn find(&self, name: &str, shape: &[usize]) -> Result<(&StoredTensor, Dtype), ModelError> {
         let tensor = self.shaped(name, shape)?;
-        let refuse = || tensor.refuse(name, format!("is {}; only F32, F16 and BF16 are read", tensor.dtype));
+        let refuse = || tensor.refuse(format!("is {}; only F32, F16 and BF16 are read", tensor.dtype));
         Ok((tensor, tensor.float_type().ok_or_else(refuse)?))
     }
 
@@ -166,7 +175,7 @@ impl Headers {
         let name = |part| format!("{}.{part}", module.name);
         let words = |part, shape: &[usize]| match self.shaped(&name(part), shape)? {
             tensor if tensor.dtype == safetensors::Dtype::I32 => Ok(tensor),
-            tensor => Err(tensor.refuse(&name(part), format!("is {}, but must be I32", tensor.dtype))),
+            tensor => Err(tensor.refuse(format!("is {}, but must be I32", tensor.dtype))),
         };
         let (outputs, groups) = (module.outputs, packing.groups(inputs));
         let [input_words, output_words] =
@@ -200,8 +209,9 @@ impl Headers {
         };
         let tensor = self.get(name).ok_or_else(missing)?;
         if tensor.shape != shape {
-            return Err(tensor
-                .refuse(name, format!("has shape {:?}, but config.json implies {shape:?}", tensor.shape)));
+            return Err(
+                tensor.refuse(format!("has shape {:?}, but config.json implies {shape:?}", tensor.shape))
+            );
         }
         Ok(tensor)
     }
@@ -218,8 +228,8 @@ impl StoredTensor {
         self.read_part(0, self.length)
     }
 
-    pub fn refuse(&self, name: &str, problem: impl Display) -> ModelError {
-        ModelError::file(&self.path, format_args!("tensor {name} {problem}"))
+    pub fn refuse(&self, problem: impl Display) -> ModelError {
+        ModelError::file(&self.path, format_args!("tensor {} {problem}", self.name))
     }
 
     /// Up to `most` bytes, from byte `from` on.
@@ -250,9 +260,11 @@ impl StoredTensor {
     }
 }
 
-/// A checkpoint of the model without its head, as GPT-2's is, lacks the first part of each name.
-fn bare(name: &str) -> &str {
-    ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+fn bare(mut name: &str) -> &str {
+    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = rest;
+    }
+    name
 }
 
 fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {
@@ -285,8 +297,9 @@ fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>, ModelError> {
         let (from, to) = info.data_offsets;
         let offset = data_start + from as u64;
         (
-            name,
+            bare(&name).to_owned(),
             StoredTensor {
+                name,
                 path: path.to_owned(),
                 file: Arc::clone(&file),
                 offset,

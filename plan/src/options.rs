@@ -60,6 +60,10 @@ pub struct PlanOptions {
     /// What to do with a model that does not fit its card
     #[arg(long, env = "PLIMSOLL_OFFLOAD", value_enum, ignore_case = true, default_value_t)]
     pub offload: Offload,
+
+    /// The host memory in which a worker decodes and keeps images [default: 1GiB, or less on a small host]
+    #[arg(long, env = "PLIMSOLL_IMAGE_MEMORY", value_name = "SIZE")]
+    pub image_memory: Option<Bytes>,
 }
 
 /// How a worker runs its model.
@@ -94,7 +98,16 @@ impl EngineOptions {
         }
         let time = |time: Duration| humantime::format_duration(time).to_string();
         let Self { idle_release, idle_unload, threads, sim_neighbour, plan } = self.clone();
-        let PlanOptions { dtype, quantize, backend, memory_limit, context, kv_cache_tokens, offload } = plan;
+        let PlanOptions {
+            dtype,
+            quantize,
+            backend,
+            memory_limit,
+            context,
+            kv_cache_tokens,
+            offload,
+            image_memory,
+        } = plan;
         [
             ("dtype", name(dtype)),
             ("quantize", quantize.and_then(name)),
@@ -103,6 +116,7 @@ impl EngineOptions {
             ("context", context.map(|tokens| tokens.to_string())),
             ("kv-cache-tokens", kv_cache_tokens.map(|tokens| tokens.to_string())),
             ("offload", name(offload)),
+            ("image-memory", image_memory.map(|bytes| bytes.0.to_string())),
             ("idle-release", Some(time(idle_release))),
             ("idle-unload", idle_unload.map(time)),
             ("threads", threads.map(|count| count.to_string())),

@@ -15,7 +15,8 @@ use hf_hub::{
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{
-    ModelError, config::QUANTIZATION_FILES, headers, options::ModelOptions, text, units::Bytes, weight_files,
+    ModelError, config::QUANTIZATION_FILES, headers, options::ModelOptions, preprocessor, text, units::Bytes,
+    weight_files,
 };
 
 /// How long the hub may take to list a model before the cache is used instead.
@@ -134,7 +135,7 @@ impl Hub<'_> {
             return Ok(folder);
         }
 
-        for name in text::FILES.into_iter().filter(has).chain([entry]) {
+        for name in text::FILES.into_iter().chain(preprocessor::FILES).filter(has).chain([entry]) {
             self.download(name, &commit).await?;
         }
         for shard in weight_files::shards(&folder, entry)?.iter().filter(|shard| *shard != entry) {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{
     ModelError,
     files::{read_json, read_text},
+    preprocessor,
     tokenizer::Amendments,
 };
 
@@ -102,6 +103,7 @@ struct GenerationKeys {
     min_p: Option<f32>,
     repetition_penalty: Option<f32>,
     max_new_tokens: Option<u32>,
+    text_config: Option<Box<Self>>,
     #[serde(flatten)]
     rest: BTreeMap<String, Value>,
 }
@@ -135,7 +137,13 @@ impl TextFiles {
             })
             .collect();
 
-        let listed = config.chat_template.or(keys("chat_template.json")?.chat_template);
+        // A processor's template comes before its tokenizer's, which may know nothing of images.
+        let of_processor =
+            keys("chat_template.json")?.chat_template.or(keys("processor_config.json")?.chat_template);
+        let listed = match preprocessor::FILES.iter().any(|name| folder.join(name).exists()) {
+            true => of_processor.or(config.chat_template),
+            false => config.chat_template.or(of_processor),
+        };
         let [chat_template, tool_template] = match read_text(&folder.join("chat_template.jinja"))? {
             Some(template) => [Some(template), read_text(&folder.join(TOOL_TEMPLATE))?],
             None => ["default", "tool_use"].map(|name| listed.as_ref()?.named(name)),
@@ -167,7 +175,8 @@ impl Defaults {
         let end_ids = match keys.eos_token_id {
             Some(ids) => Some(ids),
             None => {
-                read_json::<GenerationKeys>(&folder.join("config.json"))?.and_then(|keys| keys.eos_token_id)
+                let keys = read_json::<GenerationKeys>(&folder.join("config.json"))?.unwrap_or_default();
+                keys.eos_token_id.or(keys.text_config.and_then(|inner| inner.eos_token_id))
             }
         };
         let end_ids = match end_ids {

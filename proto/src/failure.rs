@@ -13,16 +13,20 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub enum Failure {
     #[error("{field}: {problem}")]
     InvalidField { field: String, problem: String },
+    #[error("{field}: {problem}")]
+    InvalidImage { field: String, problem: String },
     #[error(
-        "the prompt has {}{prompt_tokens} tokens, but the context holds {max_context_tokens}, \
+        "the prompt has {}{prompt_tokens} tokens{}, but the context holds {max_context_tokens}, \
          including at least one of output; shorten the prompt to {} tokens or fewer",
         if *.counted { "" } else { "at least " },
+        if *.image_tokens > 0 { format!(" ({} of them for images)", .image_tokens) } else { String::new() },
         .max_context_tokens.saturating_sub(1)
     )]
     ContextLengthExceeded {
         prompt_tokens: usize,
         /// False when the prompt's size in bytes was enough to refuse it.
         counted: bool,
+        image_tokens: usize,
         max_context_tokens: usize,
         shortfall: Shortfall,
     },
@@ -34,6 +38,11 @@ pub enum Failure {
     NoChatTemplate,
     #[error("the queue is full with {max_queue} requests; retry shortly, or raise --max-queue")]
     QueueFull { max_queue: usize },
+    #[error(
+        "large requests and images hold all the {limit} bytes that are allowed for them; retry shortly, or raise \
+         --max-bytes-in-flight"
+    )]
+    TooManyBytes { limit: u64 },
     #[error(
         "another process has held the device's memory for all of --stall-timeout: the request needs {} bytes of \
          KV cache and {} are left; retry later, or free the device",
@@ -63,6 +72,19 @@ pub struct Shortfall {
 impl Failure {
     pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::InvalidField { field: field.into(), problem: problem.into() }
+    }
+
+    pub fn image(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self::InvalidImage { field: field.into(), problem: problem.to_string() }
+    }
+
+    /// Says how much of a prompt's length is for its images.
+    #[must_use]
+    pub fn with_image_tokens(mut self, tokens: usize) -> Self {
+        if let Self::ContextLengthExceeded { image_tokens, .. } = &mut self {
+            *image_tokens = tokens;
+        }
+        self
     }
 
     /// Marks a prompt's length as only a lower bound.
@@ -105,8 +127,11 @@ impl Failure {
         let Some(info) = status.get_details_error_info() else {
             return Self::WorkerLost(status.message().to_owned());
         };
+        let violation =
+            status.get_details_bad_request().and_then(|mut request| request.field_violations.pop());
         [Self::DeadlineExceeded, Self::NonFiniteLogits, Self::ConstraintTooComplex]
             .into_iter()
+            .chain(violation.map(|violation| Self::image(violation.field, violation.description)))
             .find(|failure| failure.reason() == info.reason)
             .unwrap_or_else(|| Self::Internal(format!("the worker said: {}", status.message())))
     }
@@ -114,11 +139,13 @@ impl Failure {
     fn classify(&self) -> (Code, &'static str) {
         match self {
             Self::InvalidField { .. } => (Code::InvalidArgument, "INVALID_FIELD"),
+            Self::InvalidImage { .. } => (Code::InvalidArgument, "INVALID_IMAGE"),
             Self::ContextLengthExceeded { .. } => (Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED"),
             Self::ConstraintTooComplex => (Code::InvalidArgument, "CONSTRAINT_TOO_COMPLEX"),
             Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
             Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
             Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
+            Self::TooManyBytes { .. } => (Code::ResourceExhausted, "TOO_MANY_BYTES"),
             Self::OutOfMemory(_) => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
             Self::NoWorker => (Code::Unavailable, "NO_WORKER"),
             Self::WorkerLost(_) => (Code::Unavailable, "WORKER_LOST"),
@@ -145,6 +172,7 @@ impl Failure {
             Self::OutOfMemory(shortfall) => bytes(*shortfall),
             Self::ModelNotFound { served, .. } => vec![("served_model", served.clone())],
             Self::QueueFull { max_queue } => vec![("max_queue", max_queue.to_string())],
+            Self::TooManyBytes { limit } => vec![("max_bytes_in_flight", limit.to_string())],
             _ => Vec::new(),
         };
         pairs.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
@@ -155,7 +183,8 @@ impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let (code, reason) = failure.classify();
         let mut details = ErrorDetails::with_error_info(reason, DOMAIN, failure.metadata());
-        if let Failure::InvalidField { field, problem } = &failure {
+        if let Failure::InvalidField { field, problem } | Failure::InvalidImage { field, problem } = &failure
+        {
             details.add_bad_request_violation(clip(field), clip(problem));
         }
         if let Some(pause) = failure.retry_after() {
@@ -180,7 +209,12 @@ mod tests {
 
     #[test]
     fn a_workers_failure_crosses_the_wire() {
-        for failure in [Failure::DeadlineExceeded, Failure::NonFiniteLogits, Failure::ConstraintTooComplex] {
+        for failure in [
+            Failure::image("a", "b"),
+            Failure::DeadlineExceeded,
+            Failure::NonFiniteLogits,
+            Failure::ConstraintTooComplex,
+        ] {
             assert_eq!(Failure::from_worker(&failure.clone().into()), failure);
         }
         assert_eq!(Failure::from_worker(&Status::unknown("reset")), Failure::WorkerLost("reset".into()));

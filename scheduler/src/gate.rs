@@ -128,12 +128,17 @@ impl From<Refusal> for Failure {
         match refusal {
             Refusal::NoWorker => Self::NoWorker,
             Refusal::QueueFull { max_queue } => Self::QueueFull { max_queue },
+            Refusal::ImagesTooLarge { available } => Self::image(
+                "messages",
+                format!("have images that need more than a worker's {available} for them"),
+            ),
             Refusal::NoMemory { needed, available } => {
                 Self::OutOfMemory(Shortfall { needed_bytes: needed.0, available_bytes: available.0 })
             }
             Refusal::TooLong { prompt, largest } => Self::ContextLengthExceeded {
                 prompt_tokens: prompt.0,
                 counted: true,
+                image_tokens: 0,
                 max_context_tokens: largest.max_context.0,
                 shortfall: Shortfall {
                     needed_bytes: (largest.token_bytes() * (prompt.0 + 1)).0,

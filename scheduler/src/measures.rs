@@ -24,6 +24,7 @@ const RUNNING: &str = "plimsoll_requests_running";
 const WORKER_READY: &str = "plimsoll_worker_ready";
 const KV_USAGE: &str = "plimsoll_kv_cache_usage_ratio";
 const MEMORY: &str = "plimsoll_device_memory_bytes";
+const IN_FLIGHT: &str = "plimsoll_bytes_in_flight";
 
 pub fn describe() {
     describe_counter!(REQUESTS, "Requests to generate that have ended, by outcome.");
@@ -36,6 +37,7 @@ pub fn describe() {
     describe_histogram!(FIRST_TOKEN, "Time from a request's arrival to its first token.");
     describe_gauge!(WAITING, "Requests in the queue.");
     describe_gauge!(RUNNING, "Requests placed on workers.");
+    describe_gauge!(IN_FLIGHT, "What large requests that are arriving, and images, hold in the scheduler.");
     describe_gauge!(WORKER_READY, "1 if the worker takes requests.");
     describe_gauge!(KV_USAGE, "The share of a worker's largest KV cache that running requests hold.");
     describe_gauge!(MEMORY, "A worker's device memory, by kind.");
@@ -87,6 +89,7 @@ impl Drop for Tally {
 pub fn observe(status: &GetStatusResponse) {
     gauge!(WAITING).set(status.requests_waiting);
     gauge!(RUNNING).set(status.requests_running);
+    gauge!(IN_FLIGHT).set(status.bytes_in_flight as f64);
     for worker in &status.workers {
         let name = || worker.name.clone();
         gauge!(WORKER_READY, "worker" => name()).set(u8::from(worker.ready));
@@ -102,6 +105,7 @@ pub fn observe(status: &GetStatusResponse) {
             ("weights", memory.weights_bytes),
             ("kv_cache", memory.kv_cache_bytes),
             ("offloaded", memory.offloaded_bytes),
+            ("images", memory.image_bytes),
         ] {
             gauge!(MEMORY, "worker" => name(), "kind" => kind).set(bytes as f64);
         }

@@ -6,16 +6,19 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use plimsoll_plan::units::{Bytes, Tokens};
+use plimsoll_plan::{
+    budget::{Budget, Hold},
+    units::{Bytes, Tokens},
+};
 use plimsoll_proto::{Failure, v1::GetStatusResponse};
 use tokio::time::Instant;
 
 use crate::{
-    admission::Demand,
+    admission::{Demand, Refusal},
     fleet::Fleet,
     gate::Gate,
     measures::Tally,
-    request::{CheckedSettings, Input, Lane, Model, Prompt, Request, Threads, Trials, check_batch},
+    request::{CheckedSettings, Images, Input, Lane, Model, Prompt, Request, Threads, Trials, check_batch},
     stream::{Event, Relay, Task},
 };
 
@@ -39,6 +42,8 @@ pub struct Estimate {
     pub admission_bytes: Bytes,
     pub max_bytes: Bytes,
     pub waiting: usize,
+    pub images: Images,
+    pub image_workspace: Bytes,
 }
 
 pub enum Verdict {
@@ -50,18 +55,21 @@ pub enum Verdict {
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
     pub threads: Threads,
+    /// For large requests while they arrive, and for images until their requests end.
+    pub in_flight: Budget,
     trials: Trials,
     gate: Arc<Gate>,
     stall_timeout: Duration,
 }
 
 impl Scheduler {
-    pub fn new(max_queue: usize, stall_timeout: Duration) -> Self {
+    pub fn new(max_queue: usize, in_flight: Bytes, stall_timeout: Duration) -> Self {
         let gate = Arc::new(Gate::new(max_queue));
         Self {
             fleet: Arc::new(Fleet::new(Arc::clone(&gate))),
             gate,
             threads: Threads::new(max_queue),
+            in_flight: Budget::new(in_flight),
             trials: Trials::new(),
             stall_timeout,
         }
@@ -86,7 +94,7 @@ impl Scheduler {
     async fn admit(&self, request: Request, deadline: Option<Instant>) -> Result<Generation, Failure> {
         let arrived = Instant::now();
         let (task, prompts) = self.prepare(request).await?;
-        let enter = |prompt: &Prompt| self.gate.enter(Demand::of_prompt(Tokens(prompt.ids.len())));
+        let enter = |prompt: &Prompt| self.gate.enter(prompt.demand());
         let tickets = prompts.iter().map(enter).collect::<Result<Vec<_>, _>>()?;
 
         let (choices, task) = (prompts.len() * task.settings.choices(), Arc::new(task));
@@ -114,15 +122,22 @@ impl Scheduler {
 
     /// Takes every step that [`generate`](Self::generate) takes for one input, but only rehearses admission.
     pub async fn estimate(&self, request: Request) -> Result<Estimate, Failure> {
-        let settings = request.settings.clone().check(&*self.model(&request.model)?)?;
+        let model = self.model(&request.model)?;
+        let (settings, inputs) = (request.settings.clone().check(&model)?, request.inputs.clone());
+        let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
+        let read = move || inputs.first().map_or(Ok(Images::default()), |input| model.images(input));
+        let images = self.threads.run(lane, read).await?;
         let (prompt, refused) = match self.prepare(request).await {
             Ok((_, prompts)) => (prompts.iter().map(|prompt| Tokens(prompt.ids.len())).sum(), None),
             Err(failure @ Failure::ContextLengthExceeded { prompt_tokens, .. }) => {
                 (Tokens(prompt_tokens), Some(failure))
             }
+            Err(failure @ (Failure::InvalidImage { .. } | Failure::TooManyBytes { .. })) => {
+                (images.tokens(), Some(failure))
+            }
             Err(failure) => return Err(failure),
         };
-        let demand = Demand::of_prompt(prompt);
+        let demand = Demand::of_prompt(prompt).with_images(images.host_bytes());
         let (rehearsal, largest, waiting) = self
             .gate
             .read(|admission| (admission.rehearse(demand), admission.largest(), admission.waiting()));
@@ -142,16 +157,20 @@ impl Scheduler {
             admission_bytes: capacity.bytes_to_run(demand, settings.choices()),
             max_bytes: capacity.bytes_to_run(at_the_end, settings.choices()),
             waiting,
+            image_workspace: capacity.tile_workspace * usize::from(!images.list().is_empty()),
+            images,
         })
     }
 
     pub async fn tokenize(&self, model: &str, input: Input) -> Result<Vec<u32>, Failure> {
         let (model, lane) = (self.model(model)?, Lane::for_text(input.size()));
+        let files = self.hold(input.image_bytes())?;
         let work = move || {
+            let _files = files;
             let too_many =
                 || Failure::invalid(input.field(), format!("has over {MAX_TOKENIZED}; tokenize it in parts"));
             let within_limit = |count| if count <= MAX_TOKENIZED { Ok(()) } else { Err(too_many()) };
-            let ids = model.tokenize(&input, within_limit)?;
+            let ids = model.tokenize(&input, &model.images(&input)?, within_limit)?;
             within_limit(Tokens(ids.len())).map(|()| ids)
         };
         self.threads.run(lane, work).await
@@ -167,6 +186,8 @@ impl Scheduler {
             requests_waiting: waiting as u32,
             requests_running: running as u32,
             workers,
+            bytes_in_flight: self.in_flight.used().0,
+            max_bytes_in_flight: self.in_flight.limit().0,
         }
     }
 
@@ -175,6 +196,7 @@ impl Scheduler {
         let (model, gate) = (self.model(&model)?, Arc::clone(&self.gate));
         let settings = settings.check(&model)?;
         let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
+        let files = self.hold(inputs.iter().map(Input::image_bytes).sum())?;
         let work = move || {
             let prompt = |(index, input)| match prompt(&model, &gate, input, &settings) {
                 Err(Failure::InvalidField { field, problem }) if inputs.len() > 1 => {
@@ -185,7 +207,7 @@ impl Scheduler {
             let prompts = inputs.iter().enumerate().map(prompt).collect::<Result<Vec<_>, _>>()?;
             check_batch(&prompts, &settings)?;
             let form = model.form(&inputs, constraint.as_ref())?;
-            Ok((Task { model, settings, form }, prompts))
+            Ok((Task { model, settings, form, sending: Default::default(), _files: files }, prompts))
         };
         let (task, prompts) = self.threads.run(lane, work).await?;
         if let Some(grammar) = &task.form.grammar {
@@ -193,6 +215,10 @@ impl Scheduler {
             self.trials.check(grammar).await?;
         }
         Ok((task, prompts))
+    }
+
+    fn hold(&self, bytes: Bytes) -> Result<Hold, Failure> {
+        self.in_flight.take(bytes).ok_or(Failure::TooManyBytes { limit: self.in_flight.limit().0 })
     }
 
     /// The model that is served under `name`, which may be empty.
@@ -209,9 +235,16 @@ impl Scheduler {
 }
 
 fn prompt(model: &Model, gate: &Gate, input: &Input, settings: &CheckedSettings) -> Result<Prompt, Failure> {
-    let fits =
-        |tokens| gate.read(|admission| admission.check(Demand::of_prompt(tokens))).map_err(Failure::from);
-    let ids = model.tokenize(input, |fewest| fits(fewest).map_err(Failure::uncounted))?;
-    fits(Tokens(ids.len()))?;
-    model.prompt(input, ids, settings.echo())
+    let images = model.images(input)?;
+    let fits = |tokens, host_bytes| {
+        let checked =
+            gate.read(|admission| admission.check(Demand::of_prompt(tokens).with_images(host_bytes)));
+        checked.map_err(|refusal| match refusal {
+            Refusal::ImagesTooLarge { available } => images.too_costly(available),
+            other => Failure::from(other).with_image_tokens(images.tokens().0.min(tokens.0)),
+        })
+    };
+    let ids = model.tokenize(input, &images, |fewest| fits(fewest, Bytes(0)).map_err(Failure::uncounted))?;
+    fits(Tokens(ids.len()), images.host_bytes())?;
+    model.prompt(input, ids, images, settings.echo())
 }

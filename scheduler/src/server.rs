@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::http::HeaderValue;
 use clap::Args;
 use plimsoll_plan::{options::duration, units::Bytes};
@@ -40,6 +40,11 @@ pub struct ServerOptions {
     #[arg(long, env = "PLIMSOLL_MAX_REQUEST_SIZE", value_name = "SIZE", default_value = "16MiB")]
     max_request_size: Bytes,
 
+    /// The most that large requests, as they arrive, and the images of unfinished ones may hold together; more
+    /// are refused [default: 512MiB, or 4 times --max-request-size if that is more]
+    #[arg(long, env = "PLIMSOLL_MAX_BYTES_IN_FLIGHT", value_name = "SIZE")]
+    max_bytes_in_flight: Option<Bytes>,
+
     /// Let web pages from these origins call the OpenAI API, or any with *
     #[arg(long, env = "PLIMSOLL_CORS_ORIGINS", value_name = "ORIGIN,...", value_delimiter = ',', value_parser = api::cors_origin)]
     cors_origins: Vec<HeaderValue>,
@@ -50,12 +55,19 @@ pub async fn run(
     options: ServerOptions,
     workers: impl AsyncFnOnce(&Arc<Fleet>, &CancellationToken) -> Result<()>,
 ) -> Result<()> {
+    let in_flight = options.max_bytes_in_flight.unwrap_or(Bytes::mib(512).max(options.max_request_size * 4));
+    // For a moment, a request is held both as it arrived and as its images.
+    ensure!(
+        in_flight >= options.max_request_size * 2,
+        "--max-bytes-in-flight is {in_flight}, but must be at least twice --max-request-size, which is {}",
+        options.max_request_size
+    );
     let grpc = bind(&options.grpc_addr, "--grpc-addr").await?;
     let http = bind(&options.http_addr, "--http-addr").await?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let metrics = plimsoll_telemetry::start_metrics()?;
     measures::describe();
-    let scheduler = Arc::new(Scheduler::new(options.max_queue as usize, options.stall_timeout));
+    let scheduler = Arc::new(Scheduler::new(options.max_queue as usize, in_flight, options.stall_timeout));
     let (grpc_addr, http_addr) = (grpc.local_addr()?, http.local_addr()?);
     tracing::info!("listening for gRPC on {grpc_addr} and for HTTP on {http_addr}");
 

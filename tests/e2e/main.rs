@@ -7,6 +7,9 @@ mod endpoints;
 mod gpt2;
 mod http;
 mod hub;
+mod image_card;
+mod image_limits;
+mod images;
 mod load;
 mod memory;
 mod offload;
@@ -14,6 +17,7 @@ mod processes;
 mod requests;
 mod small_card;
 mod smollm2;
+mod smolvlm;
 mod soak;
 mod text;
 

@@ -1,6 +1,7 @@
 """Write one small scene in ../images/formats, in each of the ways that people have pictures.
 
 formats.json pairs each file with an 8-bit RGB PNG of what a person sees: the first frame, upright, on white.
+../images/large has pictures for the test of memory.
 
 Run with `make references`.
 """
@@ -190,7 +191,26 @@ def seen(data: bytes) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
+def write_large() -> None:
+    """Blank pictures with enough pixels that the memory for each of them shows."""
+    folder = IMAGES / "large"
+    folder.mkdir(exist_ok=True)
+    blank = Image.new("RGBA", (2400, 1600), (9, 9, 9, 200))
+    sideways = Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6
+    files = {
+        "progressive.jpg": encode(blank.convert("RGB"), "JPEG", progressive=True, subsampling=0),
+        "cmyk_progressive.jpg": encode(blank.convert("CMYK"), "JPEG", progressive=True),
+        "rotated.jpg": encode(blank.convert("RGB"), "JPEG", optimize=True, exif=sideways),
+        "lossy_alpha.webp": encode(blank, "WEBP"),
+        "animated.webp": encode(blank, "WEBP", save_all=True, append_images=[blank.rotate(90)]),
+    }
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+
+
 def main() -> None:
+    write_large()
     shutil.rmtree(FORMATS, ignore_errors=True)
     FORMATS.mkdir(parents=True)
     files = pngs() | jpegs() | others()

@@ -2,6 +2,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "this is test code")]
 
 mod neighbour;
+mod pictures;
 mod process;
 mod random_gptq;
 mod server;
@@ -13,8 +14,9 @@ use std::{
 };
 
 pub use neighbour::Neighbour;
+pub use pictures::{as_json, blank_png, picture, showing};
 pub use process::{Process, command, is_alive, peak_resident_kib, resident_kib, signal};
-pub use random_gptq::random_gptq;
+pub use random_gptq::{random_gptq, random_llava};
 pub use server::{Generation, Server, agent, finish_reading};
 use tempfile::TempDir;
 
@@ -35,13 +37,21 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
 
 /// A random two-layer Llama with one token for each byte.
 pub fn tiny() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("models/tiny")
+    fixture("models/tiny")
+}
+
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// A copy of [`tiny`] with some files replaced.
 pub fn tiny_with(files: &[(&str, &[u8])]) -> TempDir {
+    model_with("tiny", files)
+}
+
+pub fn model_with(model: &str, files: &[(&str, &[u8])]) -> TempDir {
     let copy = TempDir::new().unwrap();
-    for entry in fs::read_dir(tiny()).unwrap().map(Result::unwrap) {
+    for entry in fs::read_dir(fixture("models").join(model)).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
     }
     for (name, contents) in files {

@@ -1,15 +1,16 @@
 //! A 4-bit GPTQ checkpoint of any size, with random weights.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{BufWriter, Write},
 };
 
+use plimsoll_plan::config::{Linear, ModelConfig, Module};
 use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use crate::tiny_with;
+use crate::{model_with, tiny_with};
 
 const GROUP: usize = 128;
 const VOCABULARY: usize = 32_000;
@@ -29,34 +30,47 @@ enum Values {
 
 /// A Llama of 2,048 positions with [`tiny`](crate::tiny)'s tokenizer. The widths are multiples of 128.
 pub fn random_gptq(layers: usize, hidden: usize, inner: usize) -> TempDir {
+    fill(tiny_with(&[]), llama(layers, hidden, inner))
+}
+
+/// A LLaVA with such a Llama, and the tiny one's tokenizer. `tower` is its `vision_config`, for 336 pixels.
+pub fn random_llava(layers: usize, hidden: usize, inner: usize, tower: &Value) -> TempDir {
+    let settings = br#"{"image_processor": {"size": 336, "crop_size": 336}}"#;
     let config = json!({
+        "model_type": "llava", "image_token_index": 259, "text_config": llama(layers, hidden, inner),
+        "vision_config": tower,
+    });
+    fill(model_with("llava", &[("processor_config.json", settings)]), config)
+}
+
+fn llama(layers: usize, hidden: usize, inner: usize) -> Value {
+    json!({
         "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": inner,
         "num_hidden_layers": layers, "num_attention_heads": hidden / HEAD_SIZE, "max_position_embeddings": 2048,
-        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": GROUP},
-    });
+    })
+}
+
+fn fill(folder: TempDir, mut config: Value) -> TempDir {
+    config["quantization_config"] = json!({"quant_method": "gptq", "bits": 4, "group_size": GROUP});
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let config = ModelConfig::read(folder.path()).unwrap();
     let floats = |exponent, signed| Values::Floats { exponent, signed };
-    let mut tensors = vec![
-        ("model.embed_tokens.weight".to_owned(), vec![VOCABULARY, hidden], floats(-1, true)),
-        ("lm_head.weight".to_owned(), vec![VOCABULARY, hidden], floats(-6, true)),
-        ("model.norm.weight".to_owned(), vec![hidden], floats(-1, false)),
-    ];
-    for layer in (0..layers).map(|index| format!("model.layers.{index}")) {
-        for norm in ["input_layernorm", "post_attention_layernorm"] {
-            tensors.push((format!("{layer}.{norm}.weight"), vec![hidden], floats(-1, false)));
-        }
-        let attention = ["q", "k", "v", "o"].map(|name| (format!("self_attn.{name}"), hidden, hidden));
-        let mlp = [("gate", hidden, inner), ("up", hidden, inner), ("down", inner, hidden)];
-        for (name, inputs, outputs) in
-            attention.into_iter().chain(mlp.map(|(name, from, to)| (format!("mlp.{name}"), from, to)))
-        {
+    let values = |name: &str| match name {
+        "model.embed_tokens.weight" => floats(-1, true),
+        _ if name.contains("norm") && name.ends_with("weight") => floats(-1, false),
+        _ => floats(-6, true),
+    };
+    let mut tensors: Vec<_> =
+        config.tensors().into_iter().map(|(name, shape)| (name.clone(), shape, values(&name))).collect();
+    for Linear { modules, inputs, .. } in config.linears() {
+        for Module { name, outputs, .. } in modules.iter().filter(|module| module.packing.is_some()) {
             tensors.extend([
-                (format!("{layer}.{name}_proj.qweight"), vec![inputs / 8, outputs], Values::Codes),
-                (format!("{layer}.{name}_proj.qzeros"), vec![inputs / GROUP, outputs / 8], Values::Zeros),
-                (format!("{layer}.{name}_proj.scales"), vec![inputs / GROUP, outputs], floats(-10, false)),
+                (format!("{name}.qweight"), vec![inputs / 8, *outputs], Values::Codes),
+                (format!("{name}.qzeros"), vec![inputs / GROUP, outputs / 8], Values::Zeros),
+                (format!("{name}.scales"), vec![inputs / GROUP, *outputs], floats(-10, false)),
             ]);
         }
     }
-    let folder = tiny_with(&[("config.json", config.to_string().as_bytes())]);
     write(File::create(folder.path().join("model.safetensors")).unwrap(), &tensors);
     folder
 }

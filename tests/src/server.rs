@@ -67,13 +67,14 @@ impl Server {
         eventually(what, async || Some(self.status().await).filter(&holds)).await
     }
 
-    /// How every test ends: no request, lease or page is held, and a plain request succeeds.
+    /// How every test ends: no request, lease, page or image is held, and a plain request succeeds.
     pub async fn assert_clean(&self) {
         self.until("nothing is held", |status| {
-            let busy = status
-                .workers
-                .iter()
-                .any(|worker| worker.requests_running > 0 || worker.kv_cache_used_tokens > 0);
+            let busy = status.bytes_in_flight > 0
+                || status.workers.iter().any(|worker| {
+                    let images = worker.memory.unwrap_or_default().image_bytes;
+                    worker.requests_running > 0 || worker.kv_cache_used_tokens + images > 0
+                });
             status.requests_waiting + status.requests_running == 0 && !busy
         })
         .await;

@@ -5,10 +5,14 @@ use std::ops::Range;
 use plimsoll_plan::units::PageSize;
 use tch::{Device, Kind, Tensor};
 
-use crate::{Result, memory::PageId};
+use crate::{
+    Result,
+    image::{Tile, overlapping},
+    memory::PageId,
+};
 
 /// One sequence's share of a step: a piece of its prompt, or its latest token.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Chunk<'a> {
     pub tokens: &'a [u32],
     /// The position of `tokens[0]`. Earlier positions are already in the cache.
@@ -17,6 +21,8 @@ pub struct Chunk<'a> {
     pub pages: &'a [PageId],
     /// The step must give the logits that follow this many of its last tokens.
     pub logit_rows: usize,
+    /// The sequence's tiles. Those that the chunk reaches are encoded.
+    pub tiles: &'a [Tile],
 }
 
 /// A chunk's place in a batch.
@@ -28,6 +34,8 @@ pub struct Span {
     pub start: usize,
     /// The pages that hold its context.
     pub pages: Vec<PageId>,
+    /// The tiles that give any of its rows.
+    pub tiles: Vec<Tile>,
 }
 
 impl Span {
@@ -129,8 +137,9 @@ fn spans(chunks: &[Chunk], page: usize) -> Vec<Span> {
     let span = |chunk: &Chunk| {
         let rows = next_row..next_row + chunk.tokens.len();
         next_row = rows.end;
-        let pages = chunk.pages[..(chunk.start + rows.len()).div_ceil(page)].to_vec();
-        Span { rows, start: chunk.start, pages }
+        let (start, end) = (chunk.start, chunk.start + rows.len());
+        let pages = chunk.pages[..end.div_ceil(page)].to_vec();
+        Span { rows, start, pages, tiles: overlapping(chunk.tiles, start..end).to_vec() }
     };
     chunks.iter().map(span).collect()
 }

@@ -4,6 +4,7 @@ pub mod backend;
 pub mod batch;
 pub mod device;
 pub mod engine;
+pub mod image;
 pub mod memory;
 pub mod service;
 pub mod weights;

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 
 use super::{
-    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, ModelConfig, Norm, Positions, at_most,
-    epsilon, size,
+    Activation, Heads, Layer, Linear, MAX_HEAD_DIM, MAX_LAYERS, ModelConfig, Norm, Positions, Stored,
+    at_most, epsilon, size,
 };
 use crate::{ModelError, files::JsonFile, units::Tokens};
 
@@ -79,7 +79,7 @@ impl Keys {
         let layer = |index| {
             let prefix = format!("transformer.h.{index}.");
             let linear = |name, inputs, outputs| Linear {
-                transposed: true,
+                stored: Stored::Transposed,
                 ..Linear::new(&prefix, &[(name, outputs)], inputs, true)
             };
             Layer {
@@ -110,6 +110,7 @@ impl Keys {
             norm: norm("transformer.ln_f".to_owned()),
             head: Linear::table("lm_head", vocab_size, hidden),
             tied_embeddings: self.tie_word_embeddings.unwrap_or(true),
+            vision: None,
             format: None,
             usual_packing: None,
             act_order: false,

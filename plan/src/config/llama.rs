@@ -90,6 +90,7 @@ impl Keys {
             norm: norm("model.norm".to_owned()),
             head: Linear::table("lm_head", vocab_size, hidden),
             tied_embeddings: self.tie_word_embeddings,
+            vision: None,
             format: None,
             usual_packing: None,
             act_order: false,

@@ -3,11 +3,15 @@
 //! An architecture is a file here that reads its keys into [parts](Layer), and a line in [`ARCHITECTURES`].
 
 mod gpt2;
+mod idefics3;
 mod llama;
+mod llava;
 mod mistral;
+mod nested;
 mod parts;
 mod quantization;
 mod qwen;
+mod vision;
 
 use std::path::Path;
 
@@ -15,20 +19,24 @@ use serde::Deserialize;
 
 pub(crate) use self::quantization::FILES as QUANTIZATION_FILES;
 pub use self::{
-    parts::{Activation, Heads, Layer, Linear, Module, Norm, Positions},
+    parts::{Activation, Heads, Layer, Linear, Module, Norm, Positions, Stored},
     quantization::{Bits, Format, Packing},
+    vision::{Family, Tower, Vision},
 };
 use crate::{ModelError, files::JsonFile, units::Tokens};
 
 type Reader = fn(&JsonFile) -> Result<ModelConfig, ModelError>;
 
 /// Each has its `model_type` and its class.
-const ARCHITECTURES: [(&str, &str, Reader); 5] = [
+const ARCHITECTURES: [(&str, &str, Reader); 8] = [
     ("llama", "LlamaForCausalLM", llama::read),
     ("mistral", "MistralForCausalLM", mistral::read),
     ("qwen2", "Qwen2ForCausalLM", qwen::read_2),
     ("qwen3", "Qwen3ForCausalLM", qwen::read_3),
     ("gpt2", "GPT2LMHeadModel", gpt2::read),
+    ("llava", "LlavaForConditionalGeneration", llava::read),
+    ("idefics3", "Idefics3ForConditionalGeneration", idefics3::read),
+    ("smolvlm", "SmolVLMForConditionalGeneration", idefics3::read),
 ];
 
 /// No real size comes near this, and products of two such sizes cannot overflow.
@@ -51,6 +59,8 @@ pub struct ModelConfig {
     /// Unused if the embeddings are tied.
     pub head: Linear,
     pub tied_embeddings: bool,
+    /// Only a model that takes images has this.
+    pub vision: Option<Vision>,
     /// How modules are packed, if any are.
     pub format: Option<Format>,
     /// What the settings of a quantised checkpoint say, before any module is left out.
@@ -92,7 +102,14 @@ impl ModelConfig {
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.tables().chain(self.learned_positions()).chain(self.layers.iter().flat_map(Layer::linears))
+        let layers = self.layers.iter().flat_map(Layer::linears);
+        let vision = self.vision.iter().flat_map(|vision| vision.linears().chain([&vision.tower.positions]));
+        self.tables().chain(self.learned_positions()).chain(layers).chain(vision)
+    }
+
+    fn norms(&self) -> impl Iterator<Item = &Norm> {
+        let layers = self.layers.iter().flat_map(Layer::norms);
+        layers.chain([&self.norm]).chain(self.vision.iter().flat_map(Vision::norms))
     }
 
     /// The name and shape of every tensor that a checkpoint must have, other than those of packed weights.
@@ -104,30 +121,37 @@ impl ModelConfig {
                 tensors.extend(linear.bias.then(|| (format!("{}.bias", module.name), vec![module.outputs])));
             }
         }
-        for Norm { name, size, centred, .. } in self.layers.iter().flat_map(Layer::norms).chain([&self.norm])
-        {
+        for Norm { name, size, centred, .. } in self.norms() {
             tensors.push((format!("{name}.weight"), vec![*size]));
             tensors.extend(centred.then(|| (format!("{name}.bias"), vec![*size])));
         }
+        let class = |Vision { tower, .. }: &Vision| Some((tower.class.clone()?, vec![tower.width()]));
+        tensors.extend(self.vision.as_ref().and_then(class));
         tensors
     }
 
-    /// The numbers in the model, with tied embeddings counted once.
+    /// The numbers in the model's products and norms, with tied embeddings counted once.
     pub fn parameters(&self) -> usize {
-        let linears = self
-            .linears()
-            .map(|linear| linear.outputs().saturating_mul(linear.inputs + usize::from(linear.bias)));
-        let norms = self.layers.iter().flat_map(Layer::norms).chain([&self.norm]).map(Norm::parameters);
-        linears.chain(norms).fold(0, usize::saturating_add)
+        let linear =
+            |linear: &Linear| linear.outputs().saturating_mul(linear.inputs + usize::from(linear.bias));
+        self.linears().map(linear).chain(self.norms().map(Norm::parameters)).fold(0, usize::saturating_add)
     }
 
-    /// Each module of a product that a checkpoint could have packed, with its inputs.
+    /// Each module of the language model that could be packed, with its inputs.
     pub(crate) fn packable(&mut self) -> impl Iterator<Item = (&mut Module, usize)> {
-        let layers =
-            self.layers.iter_mut().flat_map(|Layer { qkv, output, up, down, .. }| [qkv, output, up, down]);
-        let linears = layers.chain([&mut self.head]);
-        linears.flat_map(|Linear { modules, inputs, .. }| modules.iter_mut().map(|module| (module, *inputs)))
+        modules(self.layers.iter_mut().flat_map(Layer::linears_mut).chain([&mut self.head]))
     }
+
+    /// The same for a tower and its projector. Only a checkpoint's tensors tell whether they are packed.
+    pub(crate) fn packable_in_vision(&mut self) -> impl Iterator<Item = (&mut Module, usize)> {
+        modules(self.vision.iter_mut().flat_map(Vision::packable))
+    }
+}
+
+fn modules<'a>(
+    linears: impl Iterator<Item = &'a mut Linear>,
+) -> impl Iterator<Item = (&'a mut Module, usize)> {
+    linears.flat_map(|Linear { modules, inputs, .. }| modules.iter_mut().map(|module| (module, *inputs)))
 }
 
 impl Identity {

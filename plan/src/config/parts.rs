@@ -25,6 +25,20 @@ pub enum Activation {
     Gelu,
     /// GELU by its approximation with tanh.
     GeluTanh,
+    /// `x × sigmoid(1.702 x)`
+    QuickGelu,
+}
+
+impl Activation {
+    /// One without a gate, by its name in `transformers`.
+    pub(super) fn named(key: &str, name: &str) -> Result<Self, String> {
+        match name {
+            "gelu" => Ok(Self::Gelu),
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Self::GeluTanh),
+            "quick_gelu" => Ok(Self::QuickGelu),
+            _ => Err(format!("`{key}` {name:?} is not supported; only the kinds of GELU are")),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -49,8 +63,18 @@ pub struct Linear {
     pub modules: Vec<Module>,
     pub inputs: usize,
     pub bias: bool,
-    /// The checkpoint has `[inputs, outputs]`.
-    pub transposed: bool,
+    pub stored: Stored,
+}
+
+/// The shape in which a checkpoint has a weight of floats.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stored {
+    /// `[outputs, inputs]`
+    Rows,
+    /// `[inputs, outputs]`
+    Transposed,
+    /// `[outputs, 3, side, side]`: a convolution over patches that do not overlap.
+    Patches(usize),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -64,6 +88,10 @@ pub struct Module {
 impl Layer {
     pub fn linears(&self) -> [&Linear; 4] {
         [&self.qkv, &self.output, &self.up, &self.down]
+    }
+
+    pub(super) fn linears_mut(&mut self) -> [&mut Linear; 4] {
+        [&mut self.qkv, &mut self.output, &mut self.up, &mut self.down]
     }
 
     pub fn norms(&self) -> impl Iterator<Item = &Norm> {
@@ -81,7 +109,7 @@ impl Linear {
     /// `modules` are (name, outputs), and their names follow `prefix`.
     pub(super) fn new(prefix: &str, modules: &[(&str, usize)], inputs: usize, bias: bool) -> Self {
         let module = |&(name, outputs)| Module { name: format!("{prefix}{name}"), outputs, packing: None };
-        Self { modules: modules.iter().map(module).collect(), inputs, bias, transposed: false }
+        Self { modules: modules.iter().map(module).collect(), inputs, bias, stored: Stored::Rows }
     }
 
     pub(super) fn table(name: &str, rows: usize, columns: usize) -> Self {
@@ -94,9 +122,12 @@ impl Linear {
 
     /// The name and shape of a module's weight, when it is floats.
     pub fn weight(&self, module: &Module) -> (String, Vec<usize>) {
-        let shape =
-            if self.transposed { [self.inputs, module.outputs] } else { [module.outputs, self.inputs] };
-        (format!("{}.weight", module.name), shape.into())
+        let shape = match self.stored {
+            Stored::Rows => vec![module.outputs, self.inputs],
+            Stored::Transposed => vec![self.inputs, module.outputs],
+            Stored::Patches(side) => vec![module.outputs, 3, side, side],
+        };
+        (format!("{}.weight", module.name), shape)
     }
 }
 

@@ -10,7 +10,7 @@ use std::fmt;
 
 pub use self::{
     offload::HostPlan,
-    peaks::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK},
+    peaks::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK, TOWER_QUERY_BLOCK, tile_workspace},
     target::{BackendKind, CUDA_CONTEXT, Processor, Room, Target},
     ways::{DoesNotFit, Way, ways},
     weights::{PIECE_WEIGHTS, ROTATED_COLUMNS, suits_int4_kernel, tile_rows},
@@ -25,6 +25,8 @@ use crate::{
 const CARD_STEPS: [(usize, usize); 6] = [(2048, 128), (1024, 64), (512, 32), (256, 16), (128, 8), (32, 2)];
 /// On the CPU a longer step is no faster, and keeps running streams waiting.
 const CPU_STEPS: [(usize, usize); 3] = [(256, 64), (128, 16), (32, 2)];
+/// A tile takes about as long as this many tokens of a small language model.
+const TOKENS_PER_TILE: usize = 512;
 
 const F32: Bytes = Bytes(4);
 /// A model that has no room for this much context does not fit.
@@ -40,6 +42,13 @@ pub struct StepLimits {
     pub tokens: Tokens,
     /// At most `tokens`, so that every decoding sequence moves in every step. Also the most rows of logits.
     pub sequences: usize,
+}
+
+impl StepLimits {
+    /// The tiles of images that it may encode first. They go one by one, so this bounds only time.
+    pub fn tiles(&self) -> usize {
+        (self.tokens.0 / TOKENS_PER_TILE).max(1)
+    }
 }
 
 /// What a worker can afford at one moment.
@@ -72,6 +81,9 @@ pub struct MemoryPlan {
     layers: usize,
     /// The other layers, if there are any. No other field counts them.
     pub host: Option<HostPlan>,
+    /// The host memory for images. It is one of the parts only if the host is the device.
+    pub images: Bytes,
+    on_card: bool,
 }
 
 impl MemoryPlan {
@@ -166,6 +178,7 @@ impl MemoryPlan {
             ("weights", self.weights),
             ("KV cache", self.kv_cache()),
             ("workspace", self.workspace()),
+            ("images", self.images_on_device()),
             ("spare", self.spare()),
             ("rounding", self.rounding),
             ("margin", self.margin),
@@ -195,21 +208,32 @@ impl MemoryPlan {
             steps: steps.split_off(steps.len() - 1),
             loading: weights + weights::staging(config, target),
             layers,
+            images: target.images(config, room),
+            on_card: target.on_card(),
         }
     }
 
     fn fits(&self) -> bool {
-        self.total() <= self.room.available && self.host_total() <= self.room.host
+        self.total() <= self.room.available && self.host_total() <= self.host_room()
     }
 
     fn fixed(&self) -> Bytes {
-        self.weights + self.rounding + self.margin
+        self.weights + self.rounding + self.margin + self.images_on_device()
+    }
+
+    fn images_on_device(&self) -> Bytes {
+        if self.on_card { Bytes(0) } else { self.images }
+    }
+
+    /// What the host has for offloaded layers.
+    fn host_room(&self) -> Bytes {
+        self.room.host.saturating_sub(self.images)
     }
 
     fn pages_in(&self, free: Bytes, workspace: Bytes) -> Pages {
         let page_and_its_spare = self.page_bytes + Bytes(self.page_bytes.0 / self.layers as u64);
         let pages = Pages((free.saturating_sub(self.fixed() + workspace).0 / page_and_its_spare.0) as usize);
-        self.host.as_ref().map_or(pages, |host| host.pages_in(self.room.host).min(pages))
+        self.host.as_ref().map_or(pages, |host| host.pages_in(self.host_room()).min(pages))
     }
 
     /// With the leanest step.
@@ -239,7 +263,8 @@ fn steps(config: &ModelConfig, target: &Target) -> Vec<(StepLimits, Bytes)> {
     let limits = sizes[fit.unwrap_or(sizes.len() - 1)..]
         .iter()
         .map(|&(tokens, sequences)| StepLimits { tokens: Tokens(tokens), sequences });
-    limits.map(|step| (step, peaks::workspace(config, target, step))).collect()
+    let tile = tile_workspace(config, target);
+    limits.map(|step| (step, peaks::workspace(config, target, step).max(tile) + target.surplus)).collect()
 }
 
 pub fn kv_bytes_per_token(config: &ModelConfig, dtype: Dtype) -> Bytes {

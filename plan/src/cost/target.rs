@@ -9,6 +9,8 @@ use crate::{
 
 /// The least that a CUDA context takes from a card, and what a simulated one takes.
 pub const CUDA_CONTEXT: Bytes = Bytes::mib(300);
+/// Room to decode a photograph of 100 megapixels while dozens of other images are kept.
+const USUAL_IMAGE_MEMORY: Bytes = Bytes::mib(1024);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Processor {
@@ -67,6 +69,8 @@ pub struct Target {
     pub host_layers: usize,
     pub kv_cache: Option<Tokens>,
     pub context: Option<Tokens>,
+    /// As asked for.
+    pub image_memory: Option<Bytes>,
     /// From the start-up probe: what a step takes beyond the formula.
     pub surplus: Bytes,
     /// From the start-up probe: steps of this size or more do not fit.
@@ -119,6 +123,7 @@ impl Target {
             host_layers: 0,
             kv_cache,
             context,
+            image_memory: options.image_memory,
             surplus: Bytes(0),
             too_long: None,
         })
@@ -127,6 +132,13 @@ impl Target {
     /// The context if memory were no object.
     pub fn wanted_context(&self, config: &ModelConfig) -> Tokens {
         self.context.or(self.kv_cache).unwrap_or(config.max_positions).min(config.max_positions)
+    }
+
+    /// The host memory that is set aside for images.
+    pub(super) fn images(&self, config: &ModelConfig, room: Room) -> Bytes {
+        let host = if self.on_card() { room.host } else { room.limit };
+        let usual = USUAL_IMAGE_MEMORY.min(Bytes(host.0 / 4));
+        config.vision.as_ref().map_or(Bytes(0), |_| self.image_memory.unwrap_or(usual))
     }
 
     pub fn on_card(&self) -> bool {

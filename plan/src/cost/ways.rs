@@ -81,7 +81,7 @@ impl DoesNotFit {
         let Self { leanest, ways } = self;
         let missing = [
             ("memory", leanest.total().saturating_sub(leanest.room.available)),
-            ("host memory", leanest.host_total().saturating_sub(leanest.room.host)),
+            ("host memory", leanest.host_total().saturating_sub(leanest.host_room())),
         ];
         let more = missing
             .into_iter()
@@ -94,7 +94,8 @@ impl DoesNotFit {
 impl fmt::Display for DoesNotFit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let leanest = &self.leanest;
-        let (Room { limit, available, host, .. }, context) = (leanest.room, leanest.max_context);
+        let (Room { limit, available, .. }, context, host) =
+            (leanest.room, leanest.max_context, leanest.host_room());
         if let Some(offloaded) = leanest.host.as_ref().filter(|_| leanest.host_total() > host) {
             let (layers, needed) = (offloaded.layers, leanest.host_total().rounded_up());
             write!(f, "the {layers} layers that do not fit the card need {needed} of host memory ")?;

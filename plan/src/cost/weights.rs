@@ -2,7 +2,7 @@
 
 use super::{BackendKind, F32, Target};
 use crate::{
-    config::{Bits, Format, Layer, Linear, ModelConfig, Module, Norm, Packing},
+    config::{Bits, Format, Layer, Linear, ModelConfig, Module, Norm, Packing, Stored, Vision},
     device::Dtype,
     units::Bytes,
 };
@@ -33,8 +33,12 @@ pub fn split(config: &ModelConfig, target: &Target) -> [Bytes; 2] {
         true => [&config.embeddings].into_iter().chain(config.learned_positions()).map(linear).sum(),
         false => Bytes(0),
     };
+    let vision = config.vision.iter().map(|vision @ Vision { tower, .. }| {
+        let linears: Bytes = vision.linears().map(linear).sum();
+        linears + vision.norms().map(norm).sum() + F32 * tower.rows() * tower.width()
+    });
     [
-        kept.iter().map(layer).sum::<Bytes>() + norm(&config.norm) + all.saturating_sub(moved),
+        kept.iter().map(layer).chain(vision).sum::<Bytes>() + norm(&config.norm) + all.saturating_sub(moved),
         offloaded.iter().map(layer).sum::<Bytes>() + moved,
     ]
 }
@@ -79,7 +83,11 @@ pub fn staging(config: &ModelConfig, target: &Target) -> Bytes {
         }
         // A piece is read, made a tensor, converted and reordered. Packed weights go through the same, whole.
         let whole = linear.inputs * linear.outputs();
-        let piece = if linear.transposed { whole } else { whole.min(PIECE_WEIGHTS.max(16 * linear.inputs)) };
+        let piece = if linear.stored == Stored::Transposed {
+            whole
+        } else {
+            whole.min(PIECE_WEIGHTS.max(16 * linear.inputs))
+        };
         F32 * 4 * piece + codes * if matches!(config.format, Some(Format::AtLoad(_))) { 1 } else { 3 }
     };
     config.linears().map(of).max().unwrap_or_default()

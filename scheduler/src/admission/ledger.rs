@@ -17,18 +17,37 @@ pub struct Demand {
     pub context: Tokens,
     /// The first tokens, whose pages it can share with another choice of its request.
     pub shared: Tokens,
+    /// The host memory for its images.
+    pub images: Bytes,
+    /// Another choice of its request holds those already.
+    pub shares_images: bool,
 }
 
 impl Demand {
     /// A new request needs room for one token of output. Its limit is set by the worker that takes it.
     pub fn of_prompt(tokens: Tokens) -> Self {
-        Self { tokens, context: tokens + Tokens(1), shared: tokens.saturating_sub(Tokens(1)) }
+        Self {
+            tokens,
+            context: tokens + Tokens(1),
+            shared: tokens.saturating_sub(Tokens(1)),
+            images: Bytes(0),
+            shares_images: true,
+        }
+    }
+
+    #[must_use]
+    pub fn with_images(self, images: Bytes) -> Self {
+        Self { images, ..self }
+    }
+
+    fn own_images(self) -> Bytes {
+        if self.shares_images { Bytes(0) } else { self.images }
     }
 
     /// The same, on a worker that runs no other choice of its request.
     #[must_use]
     pub fn alone(self) -> Self {
-        Self { shared: Tokens(0), ..self }
+        Self { shared: Tokens(0), shares_images: false, ..self }
     }
 }
 
@@ -38,9 +57,17 @@ pub struct Capacity {
     pub page_size: PageSize,
     pub page_bytes: Bytes,
     pub max_context: Tokens,
+    /// Its host memory for images.
+    pub images: Bytes,
+    /// What encoding a tile takes of its planned workspace.
+    pub tile_workspace: Bytes,
 }
 
 impl Capacity {
+    pub fn allows(&self, demand: Demand) -> bool {
+        demand.context <= self.max_context && demand.images <= self.images
+    }
+
     pub fn token_bytes(&self) -> Bytes {
         Bytes(self.page_bytes.0 / self.page_size.get() as u64)
     }
@@ -63,6 +90,7 @@ pub struct Report {
     pub serial: u64,
     pub spare_pages: Pages,
     pub spare_sequences: usize,
+    pub spare_images: Bytes,
     /// What `spare_pages` would be with no leases.
     pub usable_pages: Pages,
     pub leases: Vec<LeaseId>,
@@ -73,7 +101,7 @@ pub struct Ledger {
     pub capacity: Capacity,
     report: Report,
     /// Leases that no report has listed yet. Once one has, every later report accounts for it.
-    unseen: BTreeMap<LeaseId, Pages>,
+    unseen: BTreeMap<LeaseId, (Pages, Bytes)>,
     /// The worker has declined a lease since `report`, which therefore promises too much.
     doubted: bool,
 }
@@ -96,14 +124,14 @@ impl Ledger {
 
     /// Whether the request will fit once the worker's sequences have ended.
     pub fn could_run(&self, demand: Demand) -> bool {
-        demand.context <= self.capacity.max_context
-            && self.capacity.pages(demand.alone()) <= self.report.usable_pages
+        self.capacity.allows(demand) && self.capacity.pages(demand.alone()) <= self.report.usable_pages
     }
 
     pub fn has_room_for(&self, demand: Demand) -> bool {
         !self.doubted
             && self.unseen.len() < self.report.spare_sequences
             && self.capacity.pages(demand) <= self.spare_pages()
+            && demand.own_images() <= self.spare_images()
     }
 
     /// The sequences on the worker or on their way to it.
@@ -120,7 +148,7 @@ impl Ledger {
     }
 
     pub fn book(&mut self, lease: LeaseId, demand: Demand) {
-        self.unseen.insert(lease, self.capacity.pages(demand));
+        self.unseen.insert(lease, (self.capacity.pages(demand), demand.own_images()));
     }
 
     /// If a report has seen the lease, its pages come back with a later report.
@@ -133,6 +161,10 @@ impl Ledger {
     }
 
     fn spare_pages(&self) -> Pages {
-        self.report.spare_pages.saturating_sub(self.unseen.values().copied().sum())
+        self.report.spare_pages.saturating_sub(self.unseen.values().map(|booked| booked.0).sum())
+    }
+
+    fn spare_images(&self) -> Bytes {
+        self.report.spare_images.saturating_sub(self.unseen.values().map(|booked| booked.1).sum())
     }
 }

@@ -38,9 +38,21 @@ pub struct Placement {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
     NoWorker,
-    TooLong { prompt: Tokens, largest: Capacity },
-    NoMemory { needed: Bytes, available: Bytes },
-    QueueFull { max_queue: usize },
+    TooLong {
+        prompt: Tokens,
+        largest: Capacity,
+    },
+    /// No worker with the context for it has more than this for images.
+    ImagesTooLarge {
+        available: Bytes,
+    },
+    NoMemory {
+        needed: Bytes,
+        available: Bytes,
+    },
+    QueueFull {
+        max_queue: usize,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -88,11 +100,18 @@ impl Admission {
         self.workers.values().map(|ledger| ledger.capacity).max_by_key(|capacity| capacity.max_context)
     }
 
-    /// Whether any worker guarantees the context that a request needs.
+    /// Whether any worker guarantees the context that a request needs, and has the memory for its images.
     pub fn check(&self, demand: Demand) -> Result<(), Refusal> {
-        match self.largest().ok_or(Refusal::NoWorker)? {
-            largest if demand.context <= largest.max_context => Ok(()),
-            largest => Err(Refusal::TooLong { prompt: demand.tokens, largest }),
+        let (largest, capacities) =
+            (self.largest().ok_or(Refusal::NoWorker)?, self.workers.values().map(|ledger| ledger.capacity));
+        match capacities
+            .filter(|capacity| demand.context <= capacity.max_context)
+            .map(|capacity| capacity.images)
+            .max()
+        {
+            Some(available) if demand.images <= available => Ok(()),
+            Some(available) => Err(Refusal::ImagesTooLarge { available }),
+            None => Err(Refusal::TooLong { prompt: demand.tokens, largest }),
         }
     }
 
@@ -103,9 +122,8 @@ impl Admission {
 
     /// The numbers of the worker that comes nearest to having memory for a request.
     pub fn shortfall(&self, demand: Demand) -> Refusal {
-        let long_enough =
-            self.workers.values().filter(|ledger| demand.context <= ledger.capacity.max_context);
-        long_enough.max_by_key(|ledger| ledger.usable_bytes()).map_or(Refusal::NoWorker, |ledger| {
+        let large_enough = self.workers.values().filter(|ledger| ledger.capacity.allows(demand));
+        large_enough.max_by_key(|ledger| ledger.usable_bytes()).map_or(Refusal::NoWorker, |ledger| {
             Refusal::NoMemory {
                 needed: ledger.capacity.bytes_to_run(demand, 1),
                 available: ledger.usable_bytes(),

@@ -28,6 +28,7 @@ impl Worker {
             serial: self.reports,
             spare_pages: self.pages.saturating_sub(self.held.values().copied().sum()),
             usable_pages: self.pages,
+            spare_images: Bytes(100),
             spare_sequences: self.sequences - self.held.len(),
             leases: self.held.keys().copied().collect(),
         }
@@ -107,6 +108,8 @@ impl World {
                 page_size: PAGE,
                 page_bytes: Bytes(100),
                 max_context: PAGE.tokens_in(worker.pages),
+                images: Bytes(100),
+                tile_workspace: Bytes(0),
             };
             admission.worker_joined(WorkerId(id), capacity, worker.report());
             workers.push(worker);
@@ -355,4 +358,23 @@ fn choices_keep_their_requests_place_even_in_a_full_queue() {
     let second = world.admission.fork(first, 1, demand(5));
     world.admission.ended(first);
     assert_eq!(world.admission.decide()[0].0, second);
+}
+
+#[test]
+fn images_wait_for_host_memory_and_the_choices_of_a_request_share_theirs() {
+    let World { mut admission, mut workers, .. } = World::new(&[(15, 5)]);
+    let with = |bytes| demand(1).with_images(Bytes(bytes));
+    assert_eq!(admission.enqueue(with(101)), Err(Refusal::ImagesTooLarge { available: Bytes(100) }));
+    let [first, second] = [60, 50].map(|bytes| admission.enqueue(with(bytes)).unwrap());
+    let choice = admission.fork(first, 1, with(60));
+    let (placed, leases): (Vec<_>, Vec<_>) =
+        admission.decide().into_iter().map(|(request, placement)| (request, placement.lease)).unzip();
+    assert_eq!(placed, [first, choice]);
+
+    // Once they are decoded, the images hold less than was booked.
+    for (spare, expected) in [(49, vec![]), (50, vec![second])] {
+        let report = Report { spare_images: Bytes(spare), leases: leases.clone(), ..workers[0].report() };
+        admission.worker_reported(WorkerId(0), report);
+        assert!(admission.decide().into_iter().map(|(request, _)| request).eq(expected));
+    }
 }

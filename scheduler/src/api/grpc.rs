@@ -17,7 +17,7 @@ use tonic::{
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{native, triton};
+use super::{intake::Counted, native, triton};
 use crate::scheduler::Scheduler;
 
 /// Finds a client whose machine has gone, so that its streams are cancelled.
@@ -46,7 +46,9 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let limit = max_request.0 as usize;
+    let in_flight = scheduler.in_flight.clone();
     let server = Server::builder()
+        .layer(tower::layer::layer_fn(move |service| Counted(service, in_flight.clone())))
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_max_pending_accept_reset_streams(Some(MAX_PENDING_CANCELLATIONS))
         .add_service(

@@ -55,6 +55,10 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Json<'a> {
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     pub fn invalid(&self, problem: impl Into<String>) -> Failure {
         Failure::invalid(&self.path, problem)
     }
@@ -203,6 +207,13 @@ impl<'a> Fields<'a> {
 
     pub fn names(&self) -> Vec<String> {
         self.entries.keys().cloned().collect()
+    }
+
+    /// Counts a field as read if it has one of these [values](Json::is_among).
+    pub fn allow(&mut self, name: &str, values: &str) {
+        if let Some(other) = self.take(name).filter(|json| !json.is_among(values)) {
+            self.entries.insert(name.to_owned(), other.raw);
+        }
     }
 
     /// Refuses each of these fields, unless it has one of the [values](Json::is_among) that ask for nothing.

@@ -3,6 +3,7 @@
 pub mod grpc;
 pub mod http;
 
+mod intake;
 mod json;
 mod native;
 mod openai;

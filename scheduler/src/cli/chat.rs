@@ -1,15 +1,20 @@
 //! `plimsoll chat`
 
-use std::io::{self, IsTerminal};
+use std::{
+    env,
+    io::{self, IsTerminal},
+    mem,
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use clap::Args;
-use plimsoll_proto::v1::{GenerateRequest, GetStatusRequest};
+use plimsoll_proto::v1::{GenerateRequest, GetStatusRequest, Message};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
 use super::client::{self, Client, Connection, RequestOptions};
 
-const HELP: &str = "/clear starts again, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.";
+const HELP: &str = "/image FILE adds an image to your next message, /clear starts again, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.";
 
 #[derive(Args)]
 pub struct Chat {
@@ -30,7 +35,7 @@ impl Chat {
         // A person who types sees the prompt even when the answers go to a file.
         let behavior = if io::stdin().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
         let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
-        let mut conversation = self.options.request();
+        let (mut conversation, mut images) = (self.options.request(), Vec::new());
         loop {
             let line = match editor.readline("> ") {
                 Err(ReadlineError::Eof) => return Ok(()),
@@ -41,20 +46,38 @@ impl Chat {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => return Ok(()),
-                "/clear" => conversation = self.options.request(),
+                "/clear" => (conversation, images) = (self.options.request(), Vec::new()),
+                command if command.starts_with("/image ") => {
+                    match client::image(&path(&command["/image ".len()..])) {
+                        Ok(image) => images.push(image),
+                        Err(error) => eprintln!("error: {error:#}"),
+                    }
+                }
                 word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
                     eprintln!("{HELP}")
                 }
-                question => ask(&mut client, &mut conversation, question).await?,
+                question => {
+                    let question =
+                        Message { parts: mem::take(&mut images), ..client::message("user", question) };
+                    ask(&mut client, &mut conversation, question).await?
+                }
             }
         }
     }
 }
 
+/// A path as it is typed, or as a terminal writes it for a file that is dropped on it.
+fn path(typed: &str) -> PathBuf {
+    let path = typed.trim().trim_matches(['\'', '"']).replace("\\ ", " ");
+    path.strip_prefix("~/")
+        .zip(env::home_dir())
+        .map_or_else(|| PathBuf::from(&path), |(rest, home)| home.join(rest))
+}
+
 /// Adds a question and its answer to the conversation. A question that fails is left out of it.
-async fn ask(client: &mut Client, conversation: &mut GenerateRequest, question: &str) -> Result<()> {
+async fn ask(client: &mut Client, conversation: &mut GenerateRequest, question: Message) -> Result<()> {
     let (mut request, mut answer) = (conversation.clone(), String::new());
-    request.messages.push(client::message("user", question));
+    request.messages.push(question);
     let generation = client::generate(client, request.clone(), |text| {
         answer.push_str(text);
         client::print(text)

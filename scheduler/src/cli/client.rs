@@ -1,14 +1,18 @@
 //! What the client commands share: the connection, the sampling flags and reading a stream.
 
 use std::{
+    fs,
     io::{self, IsTerminal, Write},
+    path::Path,
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
+use plimsoll_images::{Header, is_url};
 use plimsoll_proto::v1::{
-    Finish, GenerateRequest, Message, generate_response::Event, inference_client::InferenceClient,
+    Finish, GenerateRequest, Message, Part, generate_response::Event, inference_client::InferenceClient,
+    part::Kind,
 };
 use tonic::{
     Code, Status,
@@ -49,6 +53,7 @@ pub fn explain(status: Status) -> anyhow::Error {
     let hint = match status.code() {
         _ if status.get_details_error_info().is_some() => "",
         Code::Unimplemented => "; --grpc-addr must be a scheduler's gRPC port",
+        Code::OutOfRange => "; the server's --max-request-size sets that limit",
         Code::Unavailable | Code::Unknown => "; is the server still running?",
         _ => "",
     };
@@ -102,6 +107,18 @@ impl RequestOptions {
             ..Default::default()
         }
     }
+}
+
+/// An image file as a part of a message.
+pub fn image(path: &Path) -> Result<Part> {
+    let name = path.display();
+    ensure!(
+        !is_url(path.as_os_str().as_encoded_bytes()),
+        "{name} is a URL, and Plimsoll fetches none; download it first"
+    );
+    let file = fs::read(path).with_context(|| format!("cannot read {name}"))?;
+    Header::read(&file).map_err(|problem| anyhow!("{name} {problem}"))?;
+    Ok(Part { kind: Some(Kind::Image(file.into())) })
 }
 
 pub fn message(role: &str, content: &str) -> Message {

@@ -1,9 +1,13 @@
 //! `plimsoll generate`
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, builder::BoolishValueParser};
+use plimsoll_proto::v1::Message;
 
 use super::client::{self, Connection, RequestOptions};
 
@@ -16,6 +20,10 @@ pub struct Generate {
     #[arg(long, env = "PLIMSOLL_RAW", value_parser = BoolishValueParser::new())]
     raw: bool,
 
+    /// An image to show before the prompt; may be given several times
+    #[arg(long, short = 'i', env = "PLIMSOLL_IMAGE", value_name = "FILE")]
+    image: Vec<PathBuf>,
+
     #[command(flatten)]
     options: RequestOptions,
 
@@ -25,6 +33,7 @@ pub struct Generate {
 
 impl Generate {
     pub async fn run(self) -> Result<()> {
+        let parts = self.image.iter().map(|path| client::image(path)).collect::<Result<Vec<_>>>()?;
         let prompt = match self.prompt.join(" ") {
             words if words.is_empty() && io::stdin().is_terminal() => {
                 bail!("give a prompt, as in: plimsoll generate \"Hello\"")
@@ -36,11 +45,11 @@ impl Generate {
         };
         let mut request = self.options.request();
         if !self.raw {
-            request.messages.push(client::message("user", &prompt));
-        } else if request.messages.is_empty() {
+            request.messages.push(Message { parts, ..client::message("user", &prompt) });
+        } else if request.messages.is_empty() && parts.is_empty() {
             request.prompt = Some(prompt);
         } else {
-            bail!("--system is a chat message, so it cannot go with --raw");
+            bail!("--system and --image are parts of a chat, so they cannot go with --raw");
         }
 
         let mut line_is_open = false;

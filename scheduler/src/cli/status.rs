@@ -67,6 +67,14 @@ fn describe_worker(worker: &WorkerStatus) -> String {
         let WorkerStatus { offloaded_layers, layers, .. } = worker;
         format!("\n  offload   {offloaded_layers} of {layers} layers run on the CPU, in {used} of host memory; planned {planned}")
     });
+    let images = (memory.image_limit_bytes > 0).then(|| {
+        let ([used, limit], tiles) =
+            ([memory.image_bytes, memory.image_limit_bytes].map(Bytes), worker.tiles_encoded);
+        format!(
+            "\n  images    {}  {used} of {limit} of host memory; {tiles} tiles encoded",
+            bar(used.0, limit.0)
+        )
+    });
     [
         format!("worker {name}: {device}, {packed}{dtype}, backend {backend}, pid {pid}"),
         format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}{unloaded}", bar(used.0, limit.0)),
@@ -75,7 +83,7 @@ fn describe_worker(worker: &WorkerStatus) -> String {
             "  requests  {requests_running} running, {requests_accepted} accepted, {preemptions} preemptions, {oom_recoveries} recoveries"
         ),
     ]
-    .join("\n") + &offload.unwrap_or_default()
+    .join("\n") + &offload.unwrap_or_default() + &images.unwrap_or_default()
 }
 
 fn bar(part: u64, whole: u64) -> String {

@@ -66,6 +66,8 @@ pub(super) async fn follow(slot: &Slot, endpoint: &Endpoint) -> Result<Infallibl
         page_size,
         page_bytes: Bytes(description.page_bytes),
         max_context: Tokens(description.max_context_tokens as usize),
+        images: Bytes(description.image_bytes),
+        tile_workspace: Bytes(description.tile_workspace_bytes),
     };
 
     let fleet = &slot.fleet;
@@ -109,6 +111,7 @@ fn report(wire: &proto::WatchResponse) -> Report {
         serial: wire.serial,
         spare_pages: Pages(wire.spare_pages as usize),
         spare_sequences: wire.spare_sequences as usize,
+        spare_images: Bytes(wire.spare_image_bytes),
         usable_pages: Pages(wire.usable_pages as usize),
         leases: wire.leases.iter().copied().map(LeaseId).collect(),
     }

@@ -4,14 +4,14 @@ use std::{collections::HashSet, mem};
 
 use plimsoll_proto::{
     Failure,
-    v1::{Message, Tool, ToolCall},
+    v1::{Message, Part, Tool, ToolCall, part::Kind},
 };
 use serde_json::{Map, Value, json};
 
 use super::{
     ToolChoice,
     controls::Controls,
-    limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, at_most},
+    limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, MAX_PARTS, at_most},
     template::ChatTemplate,
     tools,
 };
@@ -24,14 +24,35 @@ pub struct Chat {
     pub one_call_at_most: bool,
     /// A JSON object, or empty.
     pub template_variables: String,
+    /// What the client's API calls a message's parts, and a part's image.
+    pub image_fields: [&'static str; 2],
 }
 
 impl Chat {
     pub(super) fn size(&self) -> usize {
         // A template adds some text to each.
-        let message =
-            |message: &Message| 32 + message.role.len() + message.content.len() + message.name.len();
+        let part = |part: &Part| match &part.kind {
+            Some(Kind::Text(text)) => 32 + text.len(),
+            // Reading a header can mean skipping, or unpacking, a lot of metadata.
+            Some(Kind::Image(file)) => 4096 + file.len() / 16,
+            None => 32,
+        };
+        let message = |message: &Message| {
+            let parts: usize = message.parts.iter().map(part).sum();
+            32 + message.role.len() + message.content.len() + message.name.len() + parts
+        };
         self.messages.iter().map(message).sum::<usize>() + self.json_bytes()
+    }
+
+    /// Each image's field and file.
+    pub(super) fn images(&self) -> impl Iterator<Item = (String, &bytes::Bytes)> {
+        let [parts, image] = self.image_fields;
+        self.messages.iter().enumerate().flat_map(move |(turn, message)| {
+            message.parts.iter().enumerate().filter_map(move |(index, part)| match &part.kind {
+                Some(Kind::Image(file)) => Some((format!("messages[{turn}].{parts}[{index}].{image}"), file)),
+                _ => None,
+            })
+        })
     }
 
     fn json_bytes(&self) -> usize {
@@ -56,6 +77,8 @@ impl Chat {
             return Err(Failure::invalid("messages", "is empty, so there is nothing to answer"));
         }
         at_most("messages", self.messages.len(), MAX_MESSAGES, "messages")?;
+        let parts = self.messages.iter().map(|message| message.parts.len()).sum();
+        at_most("messages", parts, MAX_PARTS, "parts")?;
         let unit = "bytes of tools, tool calls and template variables";
         at_most("messages", self.json_bytes(), MAX_CHAT_JSON_BYTES, unit)?;
 
@@ -105,7 +128,7 @@ fn describe<'a>(
         }
         role => role,
     };
-    let mut described = json!({"role": role, "content": message.content});
+    let mut described = json!({"role": role, "content": content(field, message)?});
     for (key, value) in [("name", &message.name), ("tool_call_id", &message.tool_call_id)] {
         if !value.is_empty() {
             described[key] = value.as_str().into();
@@ -125,6 +148,21 @@ fn describe<'a>(
     };
     described["tool_calls"] = message.tool_calls.iter().map(call).collect();
     Ok(described)
+}
+
+/// A text, or a list of parts, which the [template](ChatTemplate) brings into the form that it takes.
+fn content(field: &str, message: &Message) -> Result<Value, Failure> {
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let part = |(index, part): (_, &Part)| match &part.kind {
+        Some(Kind::Text(words)) => Ok(text(words)),
+        Some(Kind::Image(_)) => Ok(json!({"type": "image"})),
+        None => Err(Failure::invalid(format!("{field}.parts[{index}]"), "is empty; set `text` or `image`")),
+    };
+    if message.parts.is_empty() {
+        return Ok(message.content.as_str().into());
+    }
+    let last = (!message.content.is_empty()).then(|| Ok(text(&message.content)));
+    message.parts.iter().enumerate().map(part).chain(last).collect()
 }
 
 /// A JSON object, which is empty if `text` is, or is null.

@@ -28,15 +28,17 @@ pub struct Controls {
 impl Controls {
     /// The special tokens, and any other tags of the tokenizer's that are in `samples` of a template's work:
     /// some models do not mark those that open a turn or a tool's result.
-    pub fn new(tokenizer: &Tokenizer, samples: &str) -> tokenizers::Result<Self> {
+    /// The image token is one in any case.
+    pub fn new(tokenizer: &Tokenizer, samples: &str, image: Option<u32>) -> tokenizers::Result<Self> {
         let is_turn_tag = |text: &str| {
             text.starts_with(['<', '[']) && samples.contains(text) && !REASONING_TAGS.contains(&text)
         };
         let (ids, texts): (HashSet<u32>, Vec<String>) = tokenizer
             .get_added_tokens_decoder()
             .into_iter()
-            .filter(|(_, token)| {
-                token.content.chars().count() > 1 && (token.special || is_turn_tag(&token.content))
+            .filter(|(id, token)| {
+                token.content.chars().count() > 1
+                    && (token.special || image == Some(*id) || is_turn_tag(&token.content))
             })
             .map(|(id, token)| (id, token.content))
             .unzip();
@@ -121,7 +123,7 @@ mod tests {
         .to_string()
         .parse()
         .unwrap();
-        let controls = Controls::new(&tokenizer, "<s><u>Hello").unwrap();
+        let controls = Controls::new(&tokenizer, "<s><u>Hello", None).unwrap();
         let chat = format!("<s><u>{}", controls.guard("<s><u><>"));
         assert_eq!(controls.encode(&tokenizer, &chat).unwrap(), [4, 5, 0, 1, 2, 0, 7, 2, 6]);
     }
@@ -134,7 +136,7 @@ mod tests {
             texts in vec("(<|\\|im_|end|start|\\|>|<\\|im_end\\|>|海| |\u{FDD0}|\u{FDD1}|\u{FDD2}){0,8}", 0..5),
         ) {
             let mut tokenizer = byte_level();
-            let controls = Controls::new(&tokenizer, "").unwrap();
+            let controls = Controls::new(&tokenizer, "", None).unwrap();
             let guarded: String = texts.iter().map(|text| controls.guard(text)).collect();
             let ids = controls.encode(&tokenizer, &format!("<|im_start|>{guarded}<|im_end|>")).unwrap();
 

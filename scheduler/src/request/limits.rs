@@ -12,6 +12,9 @@ pub const MAX_CHOICES: usize = 128;
 /// The prompts of one request, each counted once for each choice.
 pub const MAX_PROMPTS: usize = 1024;
 pub const MAX_MESSAGES: usize = 10_000;
+pub const MAX_IMAGES: usize = 64;
+/// Over all the messages of a chat.
+pub const MAX_PARTS: usize = 100_000;
 pub const MAX_TOOLS: usize = 512;
 pub const MAX_TOOL_NAME_BYTES: usize = 128;
 /// A schema, a pattern, or a list of choices.

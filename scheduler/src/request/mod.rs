@@ -3,6 +3,7 @@
 mod chat;
 mod controls;
 mod grammar;
+mod images;
 mod limits;
 mod model;
 mod python_json;
@@ -13,16 +14,21 @@ mod threads;
 mod tools;
 mod trial;
 
+use plimsoll_plan::units::{Bytes, Tokens};
+
 pub use self::{
     chat::Chat,
     grammar::{Constraint, Form},
-    limits::{MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS, at_most, check_batch},
+    images::Images,
+    limits::{MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS, at_most, check_batch},
     model::Model,
     settings::{CheckedSettings, Settings},
     threads::{Lane, Threads},
     tools::{CallFormat, ExpectedCalls, ToolChoice},
     trial::{TRIAL_COMMAND, Trials, run_trial},
 };
+
+use crate::admission::Demand;
 
 /// A request to generate.
 pub struct Request {
@@ -46,6 +52,13 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Its text, if that is to be sent back.
     pub echo: Option<String>,
+    pub images: Images,
+}
+
+impl Prompt {
+    pub fn demand(&self) -> Demand {
+        Demand::of_prompt(Tokens(self.ids.len())).with_images(self.images.host_bytes())
+    }
 }
 
 impl Input {
@@ -56,6 +69,12 @@ impl Input {
             Self::Chat(chat) => chat.size(),
             Self::TokenIds(ids) => ids.len() / 16,
         }
+    }
+
+    /// The files of its images.
+    pub fn image_bytes(&self) -> Bytes {
+        let Self::Chat(chat) = self else { return Bytes(0) };
+        chat.images().map(|(_, file)| Bytes(file.len() as u64)).sum()
     }
 
     pub fn field(&self) -> &'static str {

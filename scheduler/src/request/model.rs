@@ -6,9 +6,12 @@ use anyhow::{Context, anyhow};
 use plimsoll_plan::units::Tokens;
 use plimsoll_proto::{Failure, worker::v1 as proto};
 use plimsoll_text::Vocabulary;
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Token, Tokenizer};
 
-use super::{Chat, Constraint, Form, Input, Lane, Prompt, controls::Controls, template::ChatTemplate};
+use super::{
+    Chat, Constraint, Form, Images, Input, Lane, Prompt, controls::Controls, images::Vision,
+    template::ChatTemplate,
+};
 
 /// Where a text is cut, the last few tokens may differ from those of the whole.
 const TOKENS_NEAR_A_CUT: usize = 64;
@@ -22,6 +25,7 @@ pub struct Model {
     template: Option<ChatTemplate>,
     tool_template: Option<ChatTemplate>,
     controls: Controls,
+    vision: Option<Vision>,
 }
 
 impl Model {
@@ -36,10 +40,13 @@ impl Model {
         uncached.resize_cache(0);
         tokenizer.with_model(uncached);
         let vocabulary = Vocabulary::new(&tokenizer, source.vocab_size).map_err(unusable)?;
+        let vision = source.vision.as_ref().map(|vision| Vision::new(vision, &tokenizer)).transpose()?;
+        let (image, image_id) =
+            vision.as_ref().map(|vision| (vision.token.as_str(), vision.token_id)).unzip();
         let load = |template: &Option<String>| {
             template
                 .as_deref()
-                .map(|template| ChatTemplate::new(template, &source.special_tokens))
+                .map(|template| ChatTemplate::new(template, &source.special_tokens, image))
                 .transpose()
         };
         let template = load(&source.chat_template).context("the model's chat template cannot be used")?;
@@ -47,18 +54,24 @@ impl Model {
             load(&source.tool_template).context("the model's tool_use template cannot be used")?;
         let samples: String =
             template.iter().chain(&tool_template).map(|one| one.habits.samples.as_str()).collect();
-        let controls = Controls::new(&tokenizer, &samples).map_err(unusable)?;
+        let controls = Controls::new(&tokenizer, &samples, image_id).map_err(unusable)?;
         let named_end = source.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
         let end_tokens = if source.end_token_ids.is_empty() {
             named_end.into_iter().collect()
         } else {
             source.end_token_ids.clone()
         };
-        Ok(Self { source, vocabulary, end_tokens, tokenizer, template, tool_template, controls })
+        Ok(Self { source, vocabulary, end_tokens, tokenizer, template, tool_template, controls, vision })
     }
 
     pub fn name(&self) -> &str {
         &self.source.name
+    }
+
+    /// Reads the headers of an input's images.
+    pub fn images(&self, input: &Input) -> Result<Images, Failure> {
+        let Input::Chat(chat) = input else { return Ok(Images::default()) };
+        Images::read(chat, self.vision.as_ref())
     }
 
     /// The ids that `transformers` gives for the same input, except that a chat's text is never a control token.
@@ -68,6 +81,7 @@ impl Model {
     pub fn tokenize(
         &self,
         input: &Input,
+        images: &Images,
         admissible: impl Fn(Tokens) -> Result<(), Failure>,
     ) -> Result<Vec<u32>, Failure> {
         let encode = |text: &str, ids: &dyn Fn(&str) -> tokenizers::Result<Vec<u32>>| {
@@ -87,12 +101,28 @@ impl Model {
             Input::Prompt(text) => {
                 encode(text, &|text| Ok(self.tokenizer.encode_fast(text, true)?.get_ids().to_vec()))
             }
-            // The template writes the special tokens itself; adding more would double the BOS.
             Input::Chat(chat) => {
                 let text = chat.render(self.template_for(chat)?, &self.controls)?;
-                encode(&text, &|text| self.controls.encode(&self.tokenizer, text))
+                let Some(vision) = &self.vision else {
+                    // The template writes the special tokens itself; adding more would double the BOS.
+                    return encode(&text, &|text| self.controls.encode(&self.tokenizer, text));
+                };
+                if images.tokens() > Tokens(Lane::SHORT_TEXT_BYTES) {
+                    admissible(images.tokens())?;
+                }
+                encode(&vision.expand(&text, images)?, &|text| self.as_a_processor_would(text))
             }
         }
+    }
+
+    /// A processor, unlike a tokenizer, adds the special tokens to a chat that does not begin with the BOS.
+    fn as_a_processor_would(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let ids = self.controls.encode(&self.tokenizer, text)?;
+        if self.source.special_tokens.get("bos_token").is_some_and(|bos| text.starts_with(bos)) {
+            return Ok(ids);
+        }
+        let tokens = ids.into_iter().map(|id| Token::new(id, String::new(), (0, 0))).collect();
+        Ok(self.tokenizer.post_process(Encoding::from_tokens(tokens, 0), None, true)?.get_ids().to_vec())
     }
 
     fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
@@ -101,7 +131,13 @@ impl Model {
     }
 
     /// Checks that the model can run the `ids` that `input` was tokenized to.
-    pub fn prompt(&self, input: &Input, ids: Vec<u32>, echo: bool) -> Result<Prompt, Failure> {
+    pub fn prompt(
+        &self,
+        input: &Input,
+        ids: Vec<u32>,
+        mut images: Images,
+        echo: bool,
+    ) -> Result<Prompt, Failure> {
         if ids.is_empty() {
             return Err(Failure::invalid(input.field(), "has no tokens, so there is nothing to continue"));
         }
@@ -111,6 +147,9 @@ impl Model {
                 format!("has the token {token:?}, which the tokenizer knows and the model does not");
             return Err(Failure::invalid(input.field(), problem));
         }
+        if let Some(vision) = self.vision.as_ref().filter(|_| !images.list().is_empty()) {
+            vision.locate(&ids, &mut images)?;
+        }
         let text = || match input {
             Input::Prompt(text) => text.clone(),
             _ => {
@@ -118,7 +157,7 @@ impl Model {
                 String::from_utf8_lossy(&bytes).into_owned()
             }
         };
-        Ok(Prompt { echo: echo.then(text), ids })
+        Ok(Prompt { echo: echo.then(text), ids, images })
     }
 
     /// The form of the answers to inputs that have been tokenized.
@@ -183,7 +222,7 @@ mod tests {
             vec![Message { role: "user".to_owned(), content: "abab".to_owned(), ..Default::default() }];
         let chat = Input::Chat(Chat { messages, ..Default::default() });
         for input in [Input::Prompt("abab".to_owned()), chat] {
-            assert_eq!(model().tokenize(&input, |_| Ok(())).unwrap(), [0, 1, 2, 1, 2]);
+            assert_eq!(model().tokenize(&input, &Images::default(), |_| Ok(())).unwrap(), [0, 1, 2, 1, 2]);
         }
     }
 
@@ -218,7 +257,9 @@ mod tests {
                 ..Default::default()
             })
             .unwrap();
-            let tokenize = |text: &String| model.tokenize(&Input::Prompt(text.clone()), |_| Ok(())).unwrap();
+            let tokenize = |text: &String| {
+                model.tokenize(&Input::Prompt(text.clone()), &Images::default(), |_| Ok(())).unwrap()
+            };
             assert_eq!(texts.iter().map(tokenize).collect::<Vec<_>>(), ids, "{config}");
             for text in &texts {
                 let own = model.tokenizer.encode(text.as_str(), false).unwrap();
@@ -235,7 +276,14 @@ mod tests {
     #[test]
     fn a_token_that_the_model_lacks_is_refused_by_name() {
         let input = Input::Prompt("abc".to_owned());
-        let prompt = model().tokenize(&input, |_| Ok(())).unwrap();
-        assert!(model().prompt(&input, prompt, false).err().unwrap().to_string().contains("token \"c\""));
+        let prompt = model().tokenize(&input, &Images::default(), |_| Ok(())).unwrap();
+        assert!(
+            model()
+                .prompt(&input, prompt, Images::default(), false)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("token \"c\"")
+        );
     }
 }

@@ -15,6 +15,16 @@ const FUEL: u64 = 50_000_000;
 pub struct ChatTemplate {
     environment: Environment<'static>,
     pub habits: Habits,
+    content: Content,
+}
+
+/// The form in which a template takes a message's content.
+enum Content {
+    /// One text, with a line for each part. That of an image has the model's image token.
+    Text {
+        image: String,
+    },
+    Parts,
 }
 
 /// What a template does, found by giving it sample chats.
@@ -32,7 +42,12 @@ pub struct Habits {
 }
 
 impl ChatTemplate {
-    pub fn new(source: &str, special_tokens: &HashMap<String, String>) -> Result<Self, Error> {
+    /// `image` is the model's image token, if it has one.
+    pub fn new(
+        source: &str,
+        special_tokens: &HashMap<String, String>,
+        image: Option<&str>,
+    ) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
@@ -48,9 +63,18 @@ impl ChatTemplate {
         // Jinja reads every kind of line ending as "\n".
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        let mut template = Self { environment, habits: Habits::default() };
+        let mut template = Self { environment, habits: Habits::default(), content: Content::Parts };
+        if !image.is_some_and(|token| template.shows_parts(token)) {
+            template.content = Content::Text { image: image.unwrap_or_default().to_owned() };
+        }
         template.habits = template.observe(&source)?;
         Ok(template)
+    }
+
+    fn shows_parts(&self, image: &str) -> bool {
+        let message =
+            json!({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]});
+        self.try_render(vec![message], Json::Null, Map::new()).is_ok_and(|text| text.contains(image))
     }
 
     fn observe(&self, source: &str) -> Result<Habits, Error> {
@@ -97,10 +121,21 @@ impl ChatTemplate {
 
     fn try_render(
         &self,
-        messages: Vec<Json>,
+        mut messages: Vec<Json>,
         tools: Json,
         mut variables: Map<String, Json>,
     ) -> Result<String, Error> {
+        for content in messages.iter_mut().filter_map(|message| message.get_mut("content")) {
+            *content = match (content.take(), &self.content) {
+                (Json::String(text), Content::Parts) => json!([{"type": "text", "text": text}]),
+                (Json::Array(parts), Content::Text { image }) => {
+                    Vec::from_iter(parts.iter().map(|part| part["text"].as_str().unwrap_or(image)))
+                        .join("\n")
+                        .into()
+                }
+                (content, _) => content,
+            };
+        }
         variables.entry("add_generation_prompt").or_insert(true.into());
         variables.entry("documents").or_insert(Json::Null);
         variables.extend([("messages".to_owned(), messages.into()), ("tools".to_owned(), tools)]);
@@ -167,7 +202,7 @@ mod tests {
     }
 
     fn render(source: &str) -> Result<String, Failure> {
-        ChatTemplate::new(source, &HashMap::new()).unwrap().render(Vec::new(), Json::Null, Map::new())
+        ChatTemplate::new(source, &HashMap::new(), None).unwrap().render(Vec::new(), Json::Null, Map::new())
     }
 
     #[test]
@@ -175,7 +210,7 @@ mod tests {
         let reference: Reference =
             serde_json::from_str(include_str!("../../../tests/references/templates.json")).unwrap();
         for case in reference.cases {
-            let template = ChatTemplate::new(&case["template"], &reference.special_tokens).unwrap();
+            let template = ChatTemplate::new(&case["template"], &reference.special_tokens, None).unwrap();
             assert_eq!(
                 template.render(reference.messages.clone(), Json::Null, Map::new()).unwrap(),
                 case["text"]
@@ -196,7 +231,7 @@ mod tests {
     fn a_chat_that_takes_too_much_work_is_refused_with_the_limit() {
         let pairs =
             "{% for a in messages %}{% for b in messages %}{{ '' if a == b }}{% endfor %}{% endfor %}";
-        let template = ChatTemplate::new(pairs, &HashMap::new()).unwrap();
+        let template = ChatTemplate::new(pairs, &HashMap::new(), None).unwrap();
         let failure = template.render(vec![Json::Null; 10_000], Json::Null, Map::new()).unwrap_err();
         assert!(failure.to_string().ends_with("over 50000000 of its instructions; send fewer"), "{failure}");
     }
@@ -214,7 +249,9 @@ mod tests {
             ("{{ messages[0].content | striptags }}", "striptags"),
             ("{{ strftime_now('%!') }}", "date"),
         ] {
-            assert!(ChatTemplate::new(source, &HashMap::new()).err().unwrap().to_string().contains(cause));
+            assert!(
+                ChatTemplate::new(source, &HashMap::new(), None).err().unwrap().to_string().contains(cause)
+            );
         }
     }
 }

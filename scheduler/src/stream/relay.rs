@@ -3,9 +3,12 @@
 use std::{future, mem, sync::Arc, time::Duration};
 
 use futures::{Stream, TryStreamExt, stream::FuturesUnordered};
-use plimsoll_plan::units::Tokens;
+use plimsoll_plan::{budget::Hold, units::Tokens};
 use plimsoll_proto::{Failure, v1::Sampling, worker::v1 as proto};
-use tokio::time::{self, Instant};
+use tokio::{
+    sync::Mutex,
+    time::{self, Instant},
+};
 
 use super::{
     Delta, Event, Finish, FinishReason, Start, Token,
@@ -25,6 +28,10 @@ pub struct Task {
     pub model: Arc<Model>,
     pub settings: CheckedSettings,
     pub form: Form,
+    /// Each choice sends the images, and they take turns, so that a worker never holds them many times over.
+    pub sending: Mutex<()>,
+    /// The images' files, among the bytes in flight.
+    pub _files: Hold,
 }
 
 pub struct Relay {

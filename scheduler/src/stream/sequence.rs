@@ -93,7 +93,7 @@ impl<'a> Sequence<'a> {
     }
 
     fn demand(&self, generated: usize) -> Demand {
-        let new = Demand::of_prompt(Tokens(self.relay.prompt.ids.len()));
+        let new = self.relay.prompt.demand();
         let context = new.context.max(new.tokens + self.promised.unwrap_or_default());
         Demand { tokens: new.tokens + Tokens(generated), context, ..new }
     }
@@ -133,7 +133,9 @@ impl<'a> Sequence<'a> {
             unscored: self.unscored as u32,
             grammar: task.form.grammar.as_ref().map(|grammar| grammar.lark.clone()),
             timeout: time_left.and_then(|left| left.try_into().ok()),
+            images: prompt.images.for_a_worker(),
         };
+        let _turn = if request.images.is_empty() { None } else { Some(task.sending.lock().await) };
         self.stream = link.generate(request).await?;
         if self.stream.is_some() {
             self.promised = Some(max_tokens);

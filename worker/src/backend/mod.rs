@@ -6,12 +6,13 @@ pub mod portable;
 pub mod self_check;
 
 mod arranged;
+mod bidirectional;
 mod choice;
 mod dense;
 mod int4;
 mod tiled;
 
-pub use self::{arranged::Arranged, choice::choose};
+pub use self::{arranged::Arranged, bidirectional::attend_to_all, choice::choose};
 use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use tch::{Device, Kind, Tensor};
 

@@ -96,7 +96,7 @@ pub fn attention(backend: &dyn Backend, heads: Heads, steps: &[&[usize]]) -> Res
     for step in steps {
         let mut chunks = Vec::new();
         for ((&new, length), pages) in step.iter().zip(&mut lengths).zip(&tables) {
-            chunks.push(Chunk { tokens: &tokens[..new], start: *length, pages, logit_rows: 0 });
+            chunks.push(Chunk { tokens: &tokens[..new], start: *length, pages, ..Chunk::default() });
             *length += new;
         }
         let batch = Batch::upload(&chunks, &[], page_size, layout.device)?;

@@ -15,16 +15,22 @@ use super::{
 };
 use crate::{
     batch::Chunk,
+    image::{Tile, overlapping},
     memory::{Moves, PagePool, PageTable},
 };
 
-/// The tokens that each sequence computes in one step. It lasts until the batcher next changes.
+/// The work of one step. It lasts until the batcher next changes.
 #[derive(Debug)]
-pub struct Step(Vec<usize>);
+pub struct Step {
+    /// The tokens that each sequence computes.
+    shares: Vec<usize>,
+    /// The tiles that must be encoded first, each with its sequence's place among them all.
+    pub tiles: Vec<(usize, Tile)>,
+}
 
 impl Step {
     pub fn tokens(&self) -> Tokens {
-        Tokens(self.0.iter().sum())
+        Tokens(self.shares.iter().sum())
     }
 }
 
@@ -45,7 +51,7 @@ impl<C> Sequence<C> {
 
     /// The tokens that it can compute before it needs a row of logits.
     fn unwatched(&self) -> usize {
-        self.run.job().settled().len() - self.computed
+        self.run.job().settled().tokens.len() - self.computed
     }
 
     fn is_scoring(&self) -> bool {
@@ -139,8 +145,9 @@ impl<C> Batcher<C> {
         self.sequences.retain(|sequence| keep(&sequence.client));
     }
 
-    pub fn remove_oldest(&mut self) -> Option<C> {
-        (!self.is_idle()).then(|| self.sequences.remove(0).client)
+    /// The oldest sequence has place 0.
+    pub fn remove(&mut self, place: usize) -> Option<C> {
+        (place < self.sequences.len()).then(|| self.sequences.remove(place).client)
     }
 
     /// Drops the sequences that would not fit a pool of this size even alone, and returns their clients.
@@ -169,25 +176,42 @@ impl<C> Batcher<C> {
     ///
     /// A step has as many rows of logits as it may have sequences. Prompts that are being scored need a
     /// row for each token, and share those that the other sequences cannot need.
+    ///
+    /// A prompt's share ends before the first tile that the step has no time to encode.
     pub fn schedule(&mut self, limits: StepLimits) -> Step {
         let runnable = self.hand_out_pages(limits.sequences);
         let (mut shares, mut left) = (vec![0; runnable], limits.tokens.0);
         let others = self.sequences[..runnable].iter().filter(|sequence| !sequence.is_scoring());
         let mut spare_rows = limits.sequences - others.count();
+        let mut tiles: Vec<(usize, Tile)> = Vec::new();
         for decoding in [true, false] {
-            for (sequence, share) in self.sequences.iter().zip(&mut shares) {
+            for (place, (sequence, share)) in self.sequences.iter().zip(&mut shares).enumerate() {
                 if (sequence.pending() == 1) != decoding {
                     continue;
                 }
                 *share = sequence.pending().min(left);
                 if sequence.is_scoring() {
                     *share = (sequence.unwatched() + spare_rows).min(*share);
+                }
+                for tile in
+                    overlapping(&sequence.run.job().tiles, sequence.computed..sequence.computed + *share)
+                {
+                    if tile.is_encoded() || tiles.iter().any(|(_, due)| due.is_shared_with(tile)) {
+                        continue;
+                    }
+                    if tiles.len() == limits.tiles() {
+                        *share = tile.positions.start.saturating_sub(sequence.computed);
+                        break;
+                    }
+                    tiles.push((place, tile.clone()));
+                }
+                if sequence.is_scoring() {
                     spare_rows -= share.saturating_sub(sequence.unwatched());
                 }
                 left -= *share;
             }
         }
-        Step(shares)
+        Step { shares, tiles }
     }
 
     /// Returns how many sequences, from the oldest on, have all the pages that they need.
@@ -218,11 +242,17 @@ impl<C> Batcher<C> {
     /// What the model must compute for `step`, and a draw for each row of logits.
     pub fn work(&self, step: &Step) -> (Vec<Chunk<'_>>, Vec<Draw<'_>>) {
         let (mut chunks, mut draws) = (Vec::new(), Vec::new());
-        for (sequence, &share) in self.sequences.iter().zip(&step.0).filter(|(_, share)| **share > 0) {
+        for (sequence, &share) in self.sequences.iter().zip(&step.shares).filter(|(_, share)| **share > 0) {
             let Sequence { run, computed, table, .. } = sequence;
             let logit_rows = share.saturating_sub(sequence.unwatched());
             let tokens = &run.job().tokens[*computed..computed + share];
-            chunks.push(Chunk { tokens, start: *computed, pages: table.pages(), logit_rows });
+            chunks.push(Chunk {
+                tokens,
+                start: *computed,
+                pages: table.pages(),
+                logit_rows,
+                tiles: &run.job().tiles,
+            });
             draws.extend(run.draws().take(logit_rows));
         }
         (chunks, draws)
@@ -231,7 +261,7 @@ impl<C> Batcher<C> {
     /// Records a step that succeeded, with a pick for each draw. A step that failed needs no undoing.
     /// Clients are also told how many of their tokens came from the prefix cache.
     pub fn commit(&mut self, step: Step, picks: Vec<Pick>, mut tell: impl FnMut(&C, Progress, Tokens)) {
-        let (mut shares, mut picks) = (step.0.into_iter(), picks.into_iter());
+        let (mut shares, mut picks) = (step.shares.into_iter(), picks.into_iter());
         self.sequences.retain_mut(|sequence| {
             let share = shares.next().unwrap_or(0);
             if share > 0 {
@@ -239,7 +269,7 @@ impl<C> Batcher<C> {
             }
             let own: Vec<_> = picks.by_ref().take(share.saturating_sub(sequence.unwatched())).collect();
             sequence.computed += share;
-            sequence.table.record(&sequence.run.job().tokens[..sequence.computed]);
+            sequence.table.record(sequence.run.job().up_to(sequence.computed));
             own.into_iter().all(|pick| {
                 let progress = sequence.run.take(pick);
                 let goes_on = progress.goes_on();

@@ -31,7 +31,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(job: &Job, lease: Lease, deadline: Option<Instant>) -> (Self, mpsc::Receiver<Event>) {
-        let (events, receiver) = mpsc::channel(job.max_length.0 - job.settled().len() + 1);
+        let (events, receiver) = mpsc::channel(job.max_length.0 - job.settled().tokens.len() + 1);
         (Self { lease, deadline, events }, receiver)
     }
 

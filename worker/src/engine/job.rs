@@ -4,6 +4,7 @@ use plimsoll_plan::units::Tokens;
 use plimsoll_text::{Guide, Mask};
 
 use super::sampling::{Draw, Penalties, Pick, Picked, Sampling, Steering};
+use crate::{image::Tile, memory::Content};
 
 /// A sequence to continue. `tokens` is not empty, and is shorter than `max_length`, which fits the pool.
 #[derive(Debug, Clone)]
@@ -11,7 +12,9 @@ pub struct Job {
     pub tokens: Vec<u32>,
     /// How many of them are the prompt. The rest are output.
     pub prompt: Tokens,
-    /// How many of them, at the end, are still to be scored. Never the first.
+    /// The tiles of the prompt's images, in order.
+    pub tiles: Vec<Tile>,
+    /// How many of the tokens, at the end, are still to be scored. Never the first.
     pub unscored: usize,
     /// A sequence that is shorter than this takes no stop token.
     pub min_length: Tokens,
@@ -53,8 +56,12 @@ impl Progress {
 
 impl Job {
     /// The tokens whose logits nobody needs, which may therefore come from the prefix cache.
-    pub fn settled(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1 - self.unscored]
+    pub fn settled(&self) -> Content<'_> {
+        self.up_to(self.tokens.len() - 1 - self.unscored)
+    }
+
+    pub fn up_to(&self, end: usize) -> Content<'_> {
+        Content { tokens: &self.tokens[..end], tiles: &self.tiles }
     }
 
     /// The tokens that may come next, unless all may.

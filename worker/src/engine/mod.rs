@@ -18,11 +18,17 @@ use std::{
 use plimsoll_plan::{
     cost::StepLimits,
     options::EngineOptions,
-    units::{Bytes, Pages, Tokens},
+    units::{Bytes, Pages},
 };
 
 pub use self::client::{Client, Event, Lease};
-use self::{batcher::Batcher, elastic::Survey, job::Job, recovery::Recovery, runner::Runner};
+use self::{
+    batcher::Batcher,
+    elastic::Survey,
+    job::Job,
+    recovery::{Attempt, Recovery},
+    runner::Runner,
+};
 use crate::{Error, Result, device::Usage};
 
 /// How often an idle engine reports, and how often any engine asks the driver about memory.
@@ -52,6 +58,7 @@ pub struct Counters {
     pub reports: u64,
     pub accepted: u64,
     pub steps: u64,
+    pub tiles: u64,
     pub oom_recoveries: u64,
 }
 
@@ -100,7 +107,7 @@ impl Engine {
         self.keep_survey_fresh(now)?;
         arrivals.into_iter().for_each(|(job, client)| self.offer(job, client));
 
-        let mut attempted = Tokens(0);
+        let mut attempted = Attempt::Upkeep;
         match self.work(&mut attempted, now) {
             Err(Error::OutOfMemory(cause)) => self.recover(attempted, &cause, now),
             outcome => outcome,
@@ -124,7 +131,7 @@ impl Engine {
         (pages, self.survey.allowance.step.sequences.saturating_sub(self.batcher.clients().len()))
     }
 
-    fn work(&mut self, attempted: &mut Tokens, now: Instant) -> Result<()> {
+    fn work(&mut self, attempted: &mut Attempt, now: Instant) -> Result<()> {
         if !self.batcher.is_idle() {
             self.runner.load_weights()?;
         }
@@ -138,7 +145,12 @@ impl Engine {
         let allowed = self.survey.allowance.step;
         let step =
             self.batcher.schedule(StepLimits { tokens: self.recovery.shorten(allowed.tokens), ..allowed });
-        *attempted = step.tokens();
+        for (place, tile) in &step.tiles {
+            *attempted = Attempt::Tile { place: *place };
+            tile.encode(|pixels| self.runner.encode(pixels))?;
+            self.counters.tiles += 1;
+        }
+        *attempted = Attempt::Step(step.tokens());
         let (chunks, draws) = self.batcher.work(&step);
         let picks = self.runner.step(&chunks, &draws)?;
         self.batcher

@@ -2,6 +2,7 @@
 //!
 //! Each failure in a row takes the next rung: empty libtorch's cache; drop cached prefixes and
 //! shrink the pool; halve the step; preempt; and only then hand a sequence back to its scheduler.
+//! No step is short enough to make a tile smaller, so a sequence whose tile still fails is handed back at once.
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,18 @@ use crate::{Error, Result};
 
 /// How long a pool that was shrunk stays so.
 const RESTRAINT: Duration = Duration::from_secs(5);
+
+/// What the engine was doing.
+#[derive(Clone, Copy)]
+pub(super) enum Attempt {
+    /// Resizing the pool, or loading the weights.
+    Upkeep,
+    /// Encoding a tile for the sequence at this place.
+    Tile {
+        place: usize,
+    },
+    Step(Tokens),
+}
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -39,29 +52,31 @@ impl Recovery {
 }
 
 impl Engine {
-    /// `attempted` is the size of the step that failed, or 0 if it was a resize or a load.
-    pub(super) fn recover(&mut self, attempted: Tokens, cause: &str, now: Instant) -> Result<()> {
+    pub(super) fn recover(&mut self, attempted: Attempt, cause: &str, now: Instant) -> Result<()> {
         self.counters.oom_recoveries += 1;
         self.recovery.failures_in_a_row += 1;
         self.runner.device.release_cached()?;
         self.take_survey(now)?;
-        let remedy = match self.recovery.failures_in_a_row {
-            1 => "emptied the allocator's cache",
-            2 => self.shrink_to_held(now).map(|()| "dropped cached prefixes and shrank the KV cache")?,
-            _ if attempted > Tokens(1) => {
-                self.recovery.step_tokens = Some(Tokens(attempted.0 / 2));
+        let remedy = match (self.recovery.failures_in_a_row, attempted) {
+            (1, _) => "emptied the allocator's cache",
+            (2, _) => self.shrink_to_held(now).map(|()| "dropped cached prefixes and shrank the KV cache")?,
+            (_, Attempt::Tile { place }) => self.hand_back(place, now)?,
+            (_, Attempt::Step(tokens)) if tokens > Tokens(1) => {
+                self.recovery.step_tokens = Some(Tokens(tokens.0 / 2));
                 "halved the step"
             }
             _ if self.batcher.preempt_newest() => {
                 self.shrink_to_held(now).map(|()| "preempted a sequence")?
             }
-            _ => {
-                self.batcher.remove_oldest().inspect(|client| client.tell(Event::Declined));
-                self.shrink_to_held(now).map(|()| "handed a sequence back to its scheduler")?
-            }
+            _ => self.hand_back(0, now)?,
         };
         tracing::warn!("an allocation failed, so the worker {remedy}: {cause}");
         Ok(())
+    }
+
+    fn hand_back(&mut self, place: usize, now: Instant) -> Result<&'static str> {
+        self.batcher.remove(place).inspect(|client| client.tell(Event::Declined));
+        self.shrink_to_held(now).map(|()| "handed a sequence back to its scheduler")
     }
 
     fn shrink_to_held(&mut self, now: Instant) -> Result<()> {

@@ -4,6 +4,7 @@ use plimsoll_plan::{
     config::ModelConfig,
     cost::{MemoryPlan, Target},
     headers::Headers,
+    preprocessor::Preprocessor,
     units::{Bytes, Pages},
 };
 use tch::{Kind, Tensor};
@@ -25,6 +26,8 @@ pub struct Runner {
     pub config: ModelConfig,
     pub target: Target,
     pub plan: MemoryPlan,
+    /// Set if the model takes images.
+    pub preprocessor: Option<Preprocessor>,
     pub(super) headers: Headers,
     pub(super) backend: Box<dyn Backend>,
     /// For offloaded layers, if there are any.
@@ -71,7 +74,7 @@ impl Runner {
                 format: self.config.format,
                 backend,
             });
-            self.model = Some(Model::load(&main, &host, &self.config, &self.target)?);
+            self.model = Some(Model::load(&main, &host, &self.config, &self.target, self.preprocessor)?);
             self.device.measure(self.plan.loading)?;
             self.device.release_cached()?;
         }
@@ -90,6 +93,12 @@ impl Runner {
         self.cache.resize(pages, || self.device.release_cached())?;
         // On the CPU, this puts the steps to come into the counted peak.
         self.device.measure(self.weights() + self.cache.bytes() + self.plan.workspace()).map(drop)
+    }
+
+    /// A tile's embeddings.
+    pub fn encode(&self, pixels: &[u8]) -> Result<Vec<f32>> {
+        let vision = self.model.as_ref().and_then(|model| model.vision.as_ref());
+        vision.ok_or_else(|| Error::Torch("no tower is loaded".to_owned()))?.encode(pixels)
     }
 
     /// One forward pass, and a pick for each draw. Running the same step again is harmless.

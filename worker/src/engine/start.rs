@@ -9,6 +9,7 @@ use plimsoll_plan::{
     device::Dtype,
     headers::Headers,
     options::PlanOptions,
+    preprocessor::Preprocessor,
     units::{Bytes, Pages},
 };
 use plimsoll_proto::MAX_LOGPROBS;
@@ -40,6 +41,7 @@ pub fn check_fit(device: &mut Device, folder: &Path, options: &PlanOptions) -> R
 pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<Runner> {
     let mut config = ModelConfig::read(folder)?;
     let headers = Headers::read(folder, &mut config)?;
+    let preprocessor = Preprocessor::read(folder, &config)?;
     let config = config.quantized(options.quantize).map_err(anyhow::Error::msg)?;
     let mut target = Target::new(&config, device.processor, headers.stored_dtype(), options)
         .map_err(anyhow::Error::msg)?;
@@ -53,8 +55,18 @@ pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<
         plan.host.as_ref().map(|_| backend::choose(&target.host(), tch::Device::Cpu, &config)).transpose()?;
     let layers = [target.host_layers, config.layers.len() - target.host_layers];
     let cache = KvCache::new(layers, config.heads(), plan.page_size, Pages(0), backend.layout())?;
-    let mut runner =
-        Runner { device, config, target, plan, headers, backend, host_backend, model: None, cache };
+    let mut runner = Runner {
+        device,
+        config,
+        target,
+        plan,
+        preprocessor,
+        headers,
+        backend,
+        host_backend,
+        model: None,
+        cache,
+    };
     runner.load_weights().context("cannot load the weights")?;
     if runner.device.is_card() {
         correct_plan(&mut runner)?;
@@ -107,14 +119,15 @@ fn correct_plan(runner: &mut Runner) -> Result<()> {
 }
 
 /// Runs the worst step of this size on a card, through this many of its layers, and returns its workspace: all
-/// its tokens and sequences, full blocks of attention, and the costliest sampling for every row.
+/// its tokens and sequences, full blocks of attention, the costliest sampling for every row, and a tile.
 pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> crate::Result<Bytes> {
     const LONG_CONTEXT: usize = 2 * PORTABLE_KEY_BLOCK;
     let (StepLimits { tokens, sequences }, page_size) = (step, runner.plan.page_size);
     // The results are thrown away, so every position can lie in the same page.
     let (ids, pages) =
         (vec![0; tokens.0], vec![PageId(0); (LONG_CONTEXT + tokens.0).div_ceil(page_size.get())]);
-    let chunk = |start, length| Chunk { tokens: &ids[..length], start, pages: &pages, logit_rows: 1 };
+    let chunk =
+        |start, length| Chunk { tokens: &ids[..length], start, pages: &pages, logit_rows: 1, tiles: &[] };
     let others = sequences - 1;
     let long = PORTABLE_QUERY_BLOCK.min(tokens.0 - others);
     let shares = (0..others).map(|index| chunk(0, (tokens.0 - long + index) / others));
@@ -125,7 +138,11 @@ pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> crate::Res
     let layers = [0, layers.min(runner.cache.layers().len())];
     let scratch = KvCache::new(layers, runner.config.heads(), page_size, Pages(1), runner.backend.layout())?;
     let (cache, mut device) = (std::mem::replace(&mut runner.cache, scratch), runner.device.clone());
-    let workspace = device.temporaries_of(|| runner.step(&chunks, &draws).map(drop));
+    let tile = runner.preprocessor.map(|preprocessor| vec![0; 3 * preprocessor.tiling.tile.pow(2) as usize]);
+    let workspace = device.temporaries_of(|| {
+        tile.map(|pixels| runner.encode(&pixels)).transpose()?;
+        runner.step(&chunks, &draws).map(drop)
+    });
     (runner.cache, runner.device) = (cache, device);
     workspace
 }

@@ -8,3 +8,4 @@ mod tests;
 
 pub use cache::KvCache;
 pub use pool::{Moves, PageId, PagePool, PageTable};
+pub use prefixes::Content;

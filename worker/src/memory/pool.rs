@@ -9,7 +9,7 @@ use std::{
 
 use plimsoll_plan::units::{PageSize, Pages};
 
-use super::prefixes::{Prefix, Prefixes};
+use super::prefixes::{Content, Prefix, Prefixes};
 
 /// A page's index in the KV cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -105,11 +105,11 @@ impl PagePool {
         self.stock.borrow().prefixes.missed
     }
 
-    /// The pages that a sequence with these tokens could share with tables that hold them now.
-    pub fn held_for(&self, tokens: &[u32]) -> Pages {
+    /// The pages that a sequence with this content could share with tables that hold them now.
+    pub fn held_for(&self, content: Content) -> Pages {
         let stock = self.stock.borrow();
-        let known = tokens.chunks_exact(self.page_size.get()).scan(Prefix::default(), |prefix, next| {
-            stock.prefixes.peek(*prefix, next).map(|(longer, page)| {
+        let known = content.pages(self.page_size, 0).scan(Prefix::default(), |prefix, next| {
+            stock.prefixes.peek(*prefix, &next).map(|(longer, page)| {
                 *prefix = longer;
                 page
             })
@@ -182,12 +182,12 @@ impl PageTable {
         enough
     }
 
-    /// Shares the pages that already hold more of `tokens`, in place of any of its own, and returns
+    /// Shares the pages that already hold more of `content`, in place of any of its own, and returns
     /// how many tokens its full pages now hold.
-    pub fn reuse(&mut self, tokens: &[u32]) -> usize {
+    pub fn reuse(&mut self, content: Content) -> usize {
         let mut stock = self.stock.borrow_mut();
-        for next in tokens.chunks_exact(self.page_size.get()).skip(self.recorded) {
-            let Some((longer, page)) = stock.prefixes.extend(self.prefix, next) else { break };
+        for next in content.pages(self.page_size, self.recorded) {
+            let Some((longer, page)) = stock.prefixes.extend(self.prefix, &next) else { break };
             stock.share(page);
             match self.pages.get_mut(self.recorded) {
                 Some(own) => stock.release(std::mem::replace(own, page)),
@@ -198,13 +198,13 @@ impl PageTable {
         self.recorded * self.page_size.get()
     }
 
-    /// Offers the pages that `computed`, the sequence's tokens in the cache, has newly filled.
-    pub fn record(&mut self, computed: &[u32]) {
+    /// Offers the pages that `computed`, the part of the sequence that is in the cache, has newly filled.
+    pub fn record(&mut self, computed: Content) {
         let prefixes = &mut self.stock.borrow_mut().prefixes;
-        for (tokens, &page) in
-            computed.chunks_exact(self.page_size.get()).zip(&self.pages).skip(self.recorded)
+        for (next, &page) in
+            computed.pages(self.page_size, self.recorded).zip(self.pages.iter().skip(self.recorded))
         {
-            self.prefix = prefixes.record(self.prefix, tokens, page);
+            self.prefix = prefixes.record(self.prefix, &next, page);
             self.recorded += 1;
         }
     }

@@ -1,19 +1,45 @@
 //! Which full pages hold which prefixes. Tokens are compared exactly; no hash stands in for them.
+//! An image is known by a cryptographic hash of its file.
 
 use std::{
+    borrow::Cow,
     collections::{HashMap, HashSet},
     hash::BuildHasher,
     rc::Rc,
 };
 
+use plimsoll_plan::units::PageSize;
+
 use super::PageId;
+use crate::image::{Tile, overlapping};
+
+/// The start of a sequence: all that its keys and values depend on.
+#[derive(Debug, Clone, Copy)]
+pub struct Content<'a> {
+    pub tokens: &'a [u32],
+    /// They may go on past `tokens`.
+    pub tiles: &'a [Tile],
+}
+
+impl<'a> Content<'a> {
+    /// For each full page from `first` on, its tokens and then the identities of its tiles.
+    pub(super) fn pages(self, size: PageSize, first: usize) -> impl Iterator<Item = Cow<'a, [u32]>> {
+        let size = size.get();
+        self.tokens.chunks_exact(size).enumerate().skip(first).map(move |(page, tokens)| {
+            match overlapping(self.tiles, page * size..(page + 1) * size) {
+                [] => Cow::Borrowed(tokens),
+                tiles => tokens.iter().copied().chain(tiles.iter().flat_map(Tile::identity)).collect(),
+            }
+        })
+    }
+}
 
 /// Names a run of whole pages of tokens, from the start of a sequence. A name is never used again,
 /// so forgetting a prefix also puts every longer one out of reach.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Prefix(u64);
 
-/// A prefix, and the page of tokens that comes next.
+/// A prefix, and the [page](Content::pages) that comes next.
 type Step = (Prefix, Rc<[u32]>);
 
 /// The evictions that are remembered, at the least.

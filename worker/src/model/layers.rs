@@ -8,13 +8,14 @@
 use plimsoll_plan::config::{self, Activation, Heads};
 use tch::{Kind, Tensor};
 
-use super::{Site, rotary::Angles};
-use crate::{Error, Result, backend::Matrix, weights::Weights};
+use super::rotary::Angles;
+use crate::{Error, Result, backend::Matrix, scalar::scalar, weights::Weights};
 
-/// What the layers on one device share in a step.
+/// How a layer's rows see each other.
 pub struct Pass<'a> {
-    pub site: Site<'a>,
-    pub angles: Option<Angles>,
+    pub angles: Option<&'a Angles>,
+    /// Takes the queries, keys and values, and fills in the result.
+    pub attend: &'a dyn Fn(Heads, &Tensor, &Tensor) -> Result<()>,
 }
 
 pub struct Linear {
@@ -80,7 +81,7 @@ impl Norm {
         Ok(self.in_f32(x)?.f_to_kind(self.activations)?)
     }
 
-    fn in_f32(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn in_f32(&self, x: &Tensor) -> Result<Tensor> {
         let (size, weight) = (self.weight.size(), Some(&self.weight));
         Ok(match &self.bias {
             Some(bias) => x.f_layer_norm(size, weight, Some(bias), self.eps, false)?,
@@ -97,19 +98,18 @@ struct SelfAttention {
 }
 
 impl SelfAttention {
-    fn forward(&self, x: &Tensor, cache: &Tensor, pass: &Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
         let (query, kv, dim) = (self.heads.query as i64, self.heads.kv as i64, self.heads.dim as i64);
         let qkv = self.qkv.forward(x)?.f_view([-1, query + 2 * kv, dim])?;
         for (norm, (first, count)) in self.head_norms.iter().zip([(0, query), (query, kv)]) {
             let mut heads = qkv.f_narrow(1, first, count)?;
             heads.f_copy_(&norm.in_f32(&heads.f_to_kind(Kind::Float)?)?)?;
         }
-        if let Some(angles) = &pass.angles {
+        if let Some(angles) = pass.angles {
             angles.rotate(&qkv.f_narrow(1, 0, query + kv)?)?;
         }
-        let Site { backend, batch } = pass.site;
-        let mixed = Tensor::f_empty([batch.tokens() as i64, query, dim], (x.f_kind()?, x.device()))?;
-        backend.attend(self.heads, &qkv, cache, batch, &mixed)?;
+        let mixed = Tensor::f_empty([x.size2()?.0, query, dim], (x.f_kind()?, x.device()))?;
+        (pass.attend)(self.heads, &qkv, &mixed)?;
         self.output.forward(&mixed.f_view([-1, query * dim])?)
     }
 }
@@ -122,16 +122,18 @@ struct Mlp {
 
 impl Mlp {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let up = self.up.forward(x)?;
-        let half = up.size2()?.1 / 2;
-        self.down.forward(&match self.activation {
-            Activation::GatedSilu => {
-                up.f_narrow(1, 0, half)?.f_silu()?.f_mul_(&up.f_narrow(1, half, half)?)?
-            }
-            Activation::Gelu => up.f_gelu("none")?,
-            Activation::GeluTanh => up.f_gelu("tanh")?,
-        })
+        self.down.forward(&activate(self.activation, &self.up.forward(x)?)?)
     }
+}
+
+pub fn activate(activation: Activation, x: &Tensor) -> Result<Tensor> {
+    let half = x.size2()?.1 / 2;
+    Ok(match activation {
+        Activation::GatedSilu => x.f_narrow(1, 0, half)?.f_silu()?.f_mul_(&x.f_narrow(1, half, half)?)?,
+        Activation::Gelu => x.f_gelu("none")?,
+        Activation::GeluTanh => x.f_gelu("tanh")?,
+        Activation::QuickGelu => x.f_mul(&scalar(1.702_f32)?)?.f_sigmoid_()?.f_mul_(x)?,
+    })
 }
 
 pub struct Layer {
@@ -157,8 +159,8 @@ impl Layer {
         })
     }
 
-    pub fn forward(&self, mut x: Tensor, cache: &Tensor, pass: &Pass) -> Result<Tensor> {
-        x = x.f_add_(&self.attention.forward(&self.attention_norm.forward(&x)?, cache, pass)?)?;
+    pub fn forward(&self, mut x: Tensor, pass: &Pass) -> Result<Tensor> {
+        x = x.f_add_(&self.attention.forward(&self.attention_norm.forward(&x)?, pass)?)?;
         Ok(x.f_add_(&self.mlp.forward(&self.mlp_norm.forward(&x)?)?)?)
     }
 }

@@ -3,13 +3,16 @@
 
 mod layers;
 mod rotary;
+mod vision;
 
 use plimsoll_plan::{
     config::{self, ModelConfig, Positions},
     cost::Target,
+    preprocessor::Preprocessor,
 };
 use tch::Tensor;
 
+pub use self::vision::Vision;
 use self::{
     layers::{Layer, Linear, Norm, Pass},
     rotary::Rotary,
@@ -34,16 +37,25 @@ pub struct Model {
     norm: Norm,
     /// `None` when it is tied to `embeddings`.
     head: Option<Linear>,
+    pub vision: Option<Vision>,
 }
 
 impl Model {
     /// `host` takes what the target offloads. If that is nothing, it may be `main`.
-    pub fn load(main: &Weights, host: &Weights, config: &ModelConfig, target: &Target) -> Result<Self> {
+    pub fn load(
+        main: &Weights,
+        host: &Weights,
+        config: &ModelConfig,
+        target: &Target,
+        preprocessor: Option<Preprocessor>,
+    ) -> Result<Self> {
         let (offloaded, kept) = config.layers.split_at(target.host_layers);
         let embeds_on_host = target.embeds_on_host(config);
         let table = |table| Linear::load(if embeds_on_host { host } else { main }, table);
         let positions = |learned| Result::Ok((table(learned)?, scalar(config.max_positions.0 as i32 - 1)?));
+        let vision = |(vision, preprocessor)| Vision::load(main, vision, preprocessor);
         Ok(Self {
+            vision: config.vision.as_ref().zip(preprocessor).map(vision).transpose()?,
             embeddings: table(&config.embeddings)?,
             learned_positions: config.learned_positions().map(positions).transpose()?,
             embeds_on_host,
@@ -69,6 +81,13 @@ impl Model {
 
     fn embed(&self, batch: &Batch) -> Result<Tensor> {
         let mut x = self.embeddings.look_up(&batch.token_ids)?;
+        for span in &batch.spans {
+            for tile in &span.tiles {
+                let own = tile.positions.start.max(span.start)..tile.positions.end.min(span.context());
+                let row = span.rows.start + own.start - span.start;
+                x.f_narrow(0, row as i64, own.len() as i64)?.f_copy_(&tile.embeddings(&own)?)?;
+            }
+        }
         match &self.learned_positions {
             // No sequence passes the table's end, but the start-up probe may.
             Some((table, last)) => Ok(x.f_add_(&table.look_up(&batch.positions.f_minimum(last)?)?)?),
@@ -102,10 +121,10 @@ impl Stage {
             return Ok(x);
         }
         x = x.f_to_device(site.backend.layout().device)?;
-        let pass = Pass {
-            site,
-            angles: self.rotary.as_ref().map(|rotary| rotary.at(&site.batch.positions)).transpose()?,
-        };
-        self.layers.iter().zip(cache).try_fold(x, |x, (layer, cache)| layer.forward(x, cache, &pass))
+        let angles = self.rotary.as_ref().map(|rotary| rotary.at(&site.batch.positions)).transpose()?;
+        self.layers.iter().zip(cache).try_fold(x, |x, (layer, cache)| {
+            let attend = |heads, qkv: &_, out: &_| site.backend.attend(heads, qkv, cache, site.batch, out);
+            layer.forward(x, &Pass { angles: angles.as_ref(), attend: &attend })
+        })
     }
 }

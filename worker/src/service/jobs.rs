@@ -10,7 +10,8 @@ use crate::engine::{
     sampling::{Penalties, Sampling},
 };
 
-pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<Job, Failure> {
+/// `None` if there is no memory for its images now.
+pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<Option<Job>, Failure> {
     let require =
         |holds: bool, field, rule: &str| holds.then_some(()).ok_or_else(|| Failure::invalid(field, rule));
     let GenerateRequest { token_ids: tokens, stop_token_ids: stop_tokens, logit_bias, .. } = request;
@@ -38,9 +39,15 @@ pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<
         Some(grammar) => Some(worker.guides.start(grammar, tokens[prompt.0..].to_vec()).await?),
         None => None,
     };
-    Ok(Job {
+    let tiles = match &worker.gallery {
+        _ if request.images.is_empty() => Some(Vec::new()),
+        Some(gallery) => gallery.open(request.images, prompt.0).await?,
+        None => return Err(Failure::invalid("images", "are not taken by this model")),
+    };
+    Ok(tiles.map(|tiles| Job {
         tokens,
         prompt,
+        tiles,
         unscored,
         min_length: prompt + Tokens(min_tokens),
         max_length,
@@ -51,7 +58,7 @@ pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<
         logprobs,
         guide,
         vocabulary,
-    })
+    }))
 }
 
 fn sampling(given: public::Sampling) -> Option<(Sampling, Penalties)> {

@@ -1,5 +1,6 @@
 //! The worker's gRPC service: the only part of the worker that sees wire types.
 
+mod gallery;
 mod guides;
 mod jobs;
 mod wire;
@@ -21,11 +22,11 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 
-pub use self::wire::Identity;
+pub use self::{gallery::Gallery, wire::Identity};
 use crate::engine::{Client, Event, Lease, Report, job::Job};
 
 const DESCRIPTION_PIECE_BYTES: usize = 1 << 20;
-/// Holds the longest context that a model may declare.
+/// Holds the longest context that a model may declare. Images come on top.
 const MAX_REQUEST_BYTES: usize = 128 << 20;
 /// Finds a scheduler whose machine has gone, so that its sequences are freed.
 const KEEPALIVE: Duration = Duration::from_secs(20);
@@ -45,11 +46,12 @@ impl Service {
     pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<WorkerServer<Self>>().await;
+        let limit = MAX_REQUEST_BYTES.saturating_add(self.identity.plan.images.0 as usize);
         Server::builder()
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_max_pending_accept_reset_streams(Some(MAX_PENDING_CANCELLATIONS))
             .add_service(health_service)
-            .add_service(WorkerServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(WorkerServer::new(self).max_decoding_message_size(limit))
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
             .await
     }
@@ -79,12 +81,12 @@ impl Worker for Service {
         let timeout = request.timeout.map(|timeout| timeout.try_into().unwrap_or_default());
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let lease = Lease(request.lease);
-        let job = jobs::read(request, &self.identity).await?;
-        let (client, events) = Client::new(&job, lease, deadline);
-        let events = match self.inbox.try_send((job, client)) {
-            Ok(()) => ReceiverStream::new(events).boxed(),
-            Err(_) => stream::iter([Event::Declined]).boxed(),
+        let offer = |job| {
+            let (client, events) = Client::new(&job, lease, deadline);
+            self.inbox.try_send((job, client)).ok().map(|()| ReceiverStream::new(events).boxed())
         };
+        let events = jobs::read(request, &self.identity).await?.and_then(offer);
+        let events = events.unwrap_or_else(|| stream::iter([Event::Declined]).boxed());
         Ok(Response::new(events.map(wire::event).boxed()))
     }
 }

@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use plimsoll_plan::{cost::MemoryPlan, text::TextFiles, units::Tokens};
+use plimsoll_plan::{
+    budget::Budget,
+    cost::{MemoryPlan, tile_workspace},
+    text::TextFiles,
+    units::Tokens,
+};
 use plimsoll_proto::{
     Failure,
     v1::{self as public, FinishReason},
@@ -11,7 +16,7 @@ use plimsoll_proto::{
 use prost::Message;
 use tonic::Status;
 
-use super::guides::Guides;
+use super::{Gallery, guides::Guides};
 use crate::engine::{
     Event, Report,
     job::{Ending, Progress},
@@ -24,6 +29,8 @@ pub struct Identity {
     /// An encoded `Description`.
     pub(super) description: Arc<[u8]>,
     pub(super) guides: Guides,
+    /// Set if the model takes images.
+    pub(super) gallery: Option<Gallery>,
     status: public::WorkerStatus,
     pub(super) plan: MemoryPlan,
     pub(super) vocab_size: usize,
@@ -32,7 +39,13 @@ pub struct Identity {
 impl Identity {
     pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
         let (plan, vocab_size, defaults) = (runner.plan.clone(), runner.config.vocab_size, text.defaults);
+        let tiling = runner.preprocessor.map(|preprocessor| preprocessor.tiling);
+        let vision = runner.config.vision.as_ref().map(|vision| proto::Vision {
+            token_id: vision.token,
+            tiling: serde_json::json!(tiling).to_string(),
+        });
         let model = proto::Model {
+            vision,
             name: name.to_owned(),
             tokenizer_json: text.tokenizer_json.into_bytes(),
             chat_template: text.chat_template,
@@ -60,6 +73,8 @@ impl Identity {
             page_tokens: plan.page_size.get() as u32,
             page_bytes: plan.page_bytes.0 + plan.host.as_ref().map_or(0, |host| host.page_bytes.0),
             max_context_tokens,
+            image_bytes: plan.images.0,
+            tile_workspace_bytes: tile_workspace(&runner.config, &runner.target).0,
         };
         let status = public::WorkerStatus {
             pid: std::process::id(),
@@ -74,11 +89,13 @@ impl Identity {
             ..Default::default()
         };
         let description: Arc<[u8]> = description.encode_to_vec().into();
-        Self { guides: Guides::new(Arc::clone(&description)), description, status, plan, vocab_size }
+        let gallery = tiling.map(|tiling| Gallery::new(tiling, Budget::new(plan.images)));
+        Self { guides: Guides::new(Arc::clone(&description)), gallery, description, status, plan, vocab_size }
     }
 
     pub(super) fn report(&self, report: &Report) -> proto::WatchResponse {
         let tokens = |pages| self.plan.page_size.tokens_in(pages).0 as u64;
+        let images = self.gallery.as_ref().map(|gallery| gallery.memory.used()).unwrap_or_default();
         let memory = public::Memory {
             limit_bytes: self.plan.room.limit.0,
             used_bytes: report.usage.used.0,
@@ -89,11 +106,14 @@ impl Identity {
             kv_cache_bytes: report.kv_cache.0,
             offloaded_bytes: report.offloaded.0,
             offloaded_planned_peak_bytes: self.plan.host_total().0,
+            image_bytes: images.0,
+            image_limit_bytes: self.plan.images.0,
         };
         proto::WatchResponse {
             serial: report.counters.reports,
             spare_pages: report.spare_pages.0 as u32,
             usable_pages: report.usable_pages.0 as u32,
+            spare_image_bytes: self.plan.images.saturating_sub(images).0,
             spare_sequences: report.spare_sequences as u32,
             leases: report.leases.iter().map(|lease| lease.0).collect(),
             status: Some(public::WorkerStatus {
@@ -103,6 +123,7 @@ impl Identity {
                 requests_running: report.leases.len() as u32,
                 requests_accepted: report.counters.accepted,
                 steps: report.counters.steps,
+                tiles_encoded: report.counters.tiles,
                 preemptions: report.preemptions,
                 oom_recoveries: report.counters.oom_recoveries,
                 memory: Some(memory),

@@ -31,8 +31,7 @@ pub fn read(
     let mut matrices: Vec<Quantized> = Vec::new();
     for module in modules {
         let tensors = headers.find_packed(format, module, inputs, packing)?;
-        let arrangement =
-            tensors.groups.map_or(Ok(Columns::Plain), |stored| arrangement(stored, module, packing))?;
+        let arrangement = tensors.groups.map_or(Ok(Columns::Plain), |stored| arrangement(stored, packing))?;
         let codes = transposed_words(
             tensors.codes,
             if format == Format::Awq { inputs } else { inputs.div_ceil(bits.per_word()) },
@@ -96,7 +95,7 @@ fn transposed_words(stored: &StoredTensor, rows: usize) -> Result<Vec<i32>> {
 }
 
 /// Act-order scatters each group's columns. Sorted by group, they are neighbours again.
-fn arrangement(stored: &StoredTensor, module: &Module, packing: Packing) -> Result<Columns> {
+fn arrangement(stored: &StoredTensor, packing: Packing) -> Result<Columns> {
     let groups: Vec<i32> = stored.read()?.as_chunks().0.iter().copied().map(i32::from_le_bytes).collect();
     let mut order: Vec<i32> = (0..groups.len() as i32).collect();
     order.sort_by_key(|&column| groups[column as usize]);
@@ -106,7 +105,7 @@ fn arrangement(stored: &StoredTensor, module: &Module, packing: Packing) -> Resu
         .any(|(place, &column)| groups[column as usize] != (place / packing.group) as i32)
     {
         let problem = format!("does not give each group {} columns, as `group_size` says", packing.group);
-        return Err(stored.refuse(&format!("{}.g_idx", module.name), problem).into());
+        return Err(stored.refuse(problem).into());
     }
     Ok(if order.is_sorted() { Columns::Plain } else { Columns::Reordered(order) })
 }

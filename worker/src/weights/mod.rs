@@ -7,7 +7,7 @@ mod quantizer;
 use std::ops::Range;
 
 use plimsoll_plan::{
-    config::{Format, Linear, Module},
+    config::{Format, Linear, Module, Stored},
     cost::PIECE_WEIGHTS,
     device::Dtype,
     headers::Headers,
@@ -76,11 +76,14 @@ impl Weights<'_> {
 
     /// Vectors, each given as (name, length), joined into one f32 vector on the device.
     pub fn vector(&self, parts: &[(String, usize)]) -> Result<Tensor> {
-        let read = |(name, length): &(String, usize)| {
-            Ok(self.read(name, &[*length], 0..*length)?.f_to_kind(Kind::Float)?)
-        };
-        let parts = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let parts =
+            parts.iter().map(|(name, length)| self.on_host(name, &[*length])).collect::<Result<Vec<_>>>()?;
         Ok(Tensor::f_cat(&parts, 0)?.f_to_device(self.backend.layout().device)?)
+    }
+
+    /// A whole tensor, in f32.
+    pub fn on_host(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.read(name, shape, 0..shape[0])?.f_to_kind(Kind::Float)?)
     }
 
     /// Some rows of the modules' weights, stacked.
@@ -91,14 +94,18 @@ impl Weights<'_> {
                 wanted.start.saturating_sub(first)..wanted.end.saturating_sub(first).min(module.outputs);
             first += module.outputs;
             let (name, shape) = linear.weight(module);
-            match linear.transposed {
+            match linear.stored {
                 _ if rows.is_empty() => {}
-                true => parts.push(self.read(&name, &shape, 0..linear.inputs)?.f_tr()?.f_narrow(
-                    0,
-                    rows.start as i64,
-                    rows.len() as i64,
-                )?),
-                false => parts.push(self.read(&name, &shape, rows)?),
+                Stored::Transposed => {
+                    parts.push(self.read(&name, &shape, 0..linear.inputs)?.f_tr()?.f_narrow(
+                        0,
+                        rows.start as i64,
+                        rows.len() as i64,
+                    )?)
+                }
+                Stored::Rows | Stored::Patches(_) => {
+                    parts.push(self.read(&name, &shape, rows)?.f_flatten(1, -1)?)
+                }
             }
         }
         Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::f_cat(&parts, 0)? })

@@ -21,7 +21,13 @@ fn step(runner: &mut Runner, sequences: &[(usize, usize)], draw: Draw) {
     let (tables, tokens) = (rig::interleaved_tables(&needs), vec![5; runner.plan.step().tokens.0]);
     let chunks = sequences.iter().zip(&tables);
     let chunks: Vec<_> = chunks
-        .map(|(&(start, new), pages)| Chunk { tokens: &tokens[..new], start, pages, logit_rows: 1 })
+        .map(|(&(start, new), pages)| Chunk {
+            tiles: &[],
+            tokens: &tokens[..new],
+            start,
+            pages,
+            logit_rows: 1,
+        })
         .collect();
     let draws = vec![draw; chunks.len()];
     assert_eq!(runner.step(&chunks, &draws).unwrap().len(), chunks.len());

@@ -16,15 +16,19 @@ use tch::Tensor;
 use crate::{
     rig::{self, COSTLIEST, Rig},
     stand_in::{self, StandIn, job, steered},
+    vision::Painter,
 };
 
 /// Four streams that arrive in turn, so that the pool grows while it holds pages. One crosses a page boundary,
-/// and one is scored and steered.
-fn run(stand_in: &mut StandIn, sampling: Sampling, long: usize) -> Vec<Vec<u32>> {
+/// and one is scored and steered. With a painter, another has an image.
+fn run(stand_in: &mut StandIn, sampling: Sampling, long: usize, painter: Option<&Painter>) -> Vec<Vec<u32>> {
     stand_in.add(job(1, long, 4, sampling));
     stand_in.turns(1);
-    (2..4).for_each(|seed| stand_in.add(job(seed, 3 * seed, 3, Sampling { seed: seed as u64, ..sampling })));
-    let last = steered(job(4, 12, 3, sampling), 259, 5);
+    let [second, third] =
+        [2, 3].map(|seed| job(seed, 3 * seed, 3, Sampling { seed: seed as u64, ..sampling }));
+    stand_in.add(second);
+    stand_in.add(painter.iter().fold(third, |job, painter| painter.show(job, "speck.png")));
+    let last = steered(job(4, 12, 3, sampling), 259 + usize::from(painter.is_some()), 5);
     // A penalty too small to matter, so that a near tie is still one in the model's own logits.
     stand_in.add(Job {
         penalties: Penalties { repetition: 1.0 + f32::EPSILON, ..Penalties::NONE },
@@ -38,16 +42,18 @@ fn run(stand_in: &mut StandIn, sampling: Sampling, long: usize) -> Vec<Vec<u32>>
 /// Calls `compare` with the tokens of each stream that then differs, and with its true ones.
 fn fail_everywhere(
     rig: &Rig,
+    model: &str,
     flags: &str,
     sampling: Sampling,
     bursts: &[u64],
     mut compare: impl FnMut(&[u32], &[u32]),
 ) {
-    let runner = rig.load("sim:1GiB", &rig::model("tiny"), &format!("{flags} --threads 1"));
+    let runner = rig.load("sim:1GiB", &rig::model(model), &format!("{flags} --threads 1"));
+    let painter = runner.preprocessor.map(|_| Painter::new(&runner));
     let long = runner.plan.page_size.get() - 2;
     let mut stand_in = StandIn::new(runner, flags);
     let (idle, first) = (shim::card_memory().unwrap().allocated, sim::counts().allocations);
-    let expected = run(&mut stand_in, sampling, long);
+    let expected = run(&mut stand_in, sampling, long, painter.as_ref());
     let allocations = sim::counts().allocations - first;
     stand_in.go_idle();
     println!("{flags}: {allocations} allocations");
@@ -57,7 +63,7 @@ fn fail_everywhere(
         let failing: Range<u64> =
             sim::counts().allocations + start..sim::counts().allocations + start + burst;
         sim::fail_allocations(failing.clone());
-        let streams = run(&mut stand_in, sampling, long);
+        let streams = run(&mut stand_in, sampling, long, painter.as_ref());
         assert!(sim::counts().allocations >= failing.end, "the faults were never reached");
         streams
             .iter()
@@ -68,16 +74,18 @@ fn fail_everywhere(
         let memory = shim::card_memory().unwrap();
         assert_eq!((memory.allocated, report.leases.len()), (idle, 0), "{burst} from {start}");
     }
-    assert!(stand_in.report().counters.oom_recoveries > allocations);
+    let counters = stand_in.report().counters;
+    assert!(counters.oom_recoveries > allocations && (counters.tiles > allocations) == painter.is_some());
 }
 
 /// One failure is only retried, two stop a resize half-way, and twenty in a row go down the whole ladder.
 const BURSTS: [u64; 3] = [1, 2, 20];
 
 #[test]
-fn in_f32_every_stream_ends_with_the_same_tokens() {
+fn in_f32_with_an_image_every_stream_ends_with_the_same_tokens() {
     fail_everywhere(
         &Rig::take(),
+        "llava",
         "--dtype f32 --kv-cache-tokens 128",
         COSTLIEST,
         &BURSTS,
@@ -91,7 +99,7 @@ fn in_bf16_on_the_cuda_backend_a_token_differs_only_at_a_near_tie() {
     // As good as greedy, but it makes all the allocations of sampling.
     let sampling = Sampling { temperature: 1e-4, ..COSTLIEST };
     let mut differences = Vec::new();
-    fail_everywhere(&rig, "--kv-cache-tokens 2048", sampling, &BURSTS, |got, expected| {
+    fail_everywhere(&rig, "tiny", "--kv-cache-tokens 2048", sampling, &BURSTS, |got, expected| {
         let at = got.iter().zip(expected).position(|(got, expected)| got != expected).unwrap();
         differences.push((expected[..=at].to_vec(), got[at]));
     });

@@ -14,3 +14,4 @@ mod rig;
 mod sampling;
 mod simulator;
 mod stand_in;
+mod vision;

@@ -84,6 +84,7 @@ pub fn plain_job(tokens: Vec<u32>, output: usize) -> Job {
         prompt: Tokens(tokens.len()),
         max_length: Tokens(tokens.len() + output),
         tokens,
+        tiles: Vec::new(),
         unscored: 0,
         min_length: Tokens(0),
         stop_tokens: Vec::new(),
@@ -100,7 +101,7 @@ pub fn seeded(cases: u32) -> Config {
     Config { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Config::default() }
 }
 
-fn fixtures() -> PathBuf {
+pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests")
 }
 
@@ -127,11 +128,15 @@ pub fn model_with(name: &str, key: &str, value: Value) -> TempDir {
 
 /// `tiny`'s config with these keys replaced, and random weights to match.
 pub fn random_model(keys: &Value) -> TempDir {
-    let folder = TempDir::new().unwrap();
     let mut config: Value =
         serde_json::from_slice(&fs::read(model("tiny").join("config.json")).unwrap()).unwrap();
     config["num_key_value_heads"] = Value::Null;
     config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    with_random_weights(&config)
+}
+
+pub fn with_random_weights(config: &Value) -> TempDir {
+    let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let mut rng = SmallRng::seed_from_u64(0);
     let random = |(name, shape): (String, Vec<usize>)| {
@@ -180,6 +185,7 @@ pub fn teach(runner: &mut Runner, sequences: &[(&[u32], &[u32])], mut see: impl 
                 start,
                 pages: &tables[index],
                 logit_rows: usize::from(end >= prompt),
+                tiles: &[],
             });
             owners.extend(end.checked_sub(prompt).map(|n| (index, n)));
             done[index] = end;

@@ -7,6 +7,8 @@ use plimsoll_proto::{
 
 use crate::request::{Chat, Constraint, Input, Request, Settings, ToolChoice};
 
+const IMAGE_FIELDS: [&str; 2] = ["parts", "image"];
+
 pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
     let settings = Settings {
         max_tokens: request.max_tokens,
@@ -33,6 +35,7 @@ pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
         tool_choice: tool_choice(request.tool_choice)?,
         one_call_at_most: request.parallel_tool_calls == Some(false),
         template_variables: request.chat_template_kwargs,
+        image_fields: IMAGE_FIELDS,
     };
     let constraint = request.constraint.and_then(|given| given.kind).map(constraint).transpose()?;
     let inputs = vec![input(request.prompt, chat, request.token_ids)?];
@@ -49,6 +52,7 @@ pub fn tokenize(request: proto::TokenizeRequest) -> Result<(String, Input), Fail
         tool_choice: tool_choice(choice)?,
         one_call_at_most: false,
         template_variables: chat_template_kwargs,
+        image_fields: IMAGE_FIELDS,
     };
     Ok((model, input(prompt, chat, Vec::new())?))
 }

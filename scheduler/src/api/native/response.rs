@@ -84,7 +84,18 @@ pub fn estimate(estimate: Estimate) -> proto::EstimateResponse {
             (proto::Verdict::Refused, Some(refusal))
         }
     };
+    let images = estimate.images.list().iter().map(|image| proto::ImageCost {
+        width: image.size.width,
+        height: image.size.height,
+        tiles: image.cost.layout.tiles() as u32,
+        tokens: image.cost.tokens.0 as u32,
+        kept_bytes: image.cost.kept.0,
+        decoding_bytes: (image.cost.file + image.cost.decoding).0,
+    });
     proto::EstimateResponse {
+        images: images.collect(),
+        image_host_bytes: estimate.images.host_bytes().0,
+        image_workspace_bytes: estimate.image_workspace.0,
         verdict: verdict.into(),
         refusal,
         prompt_tokens: estimate.prompt.0 as u32,

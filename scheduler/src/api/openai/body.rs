@@ -10,12 +10,15 @@ use futures::{StreamExt, TryStreamExt};
 use plimsoll_plan::units::Bytes;
 
 use super::error::Error;
+use crate::{api::intake::Intake, measures::Tally};
 
 /// Most clients read no answer until they have sent everything, so the rest of a refused body is
 /// thrown away for this long.
 const DRAIN: Duration = Duration::from_secs(30);
+/// A client that has gone without a word must not hold its share of the bytes in flight for ever.
+const SILENCE: Duration = Duration::from_secs(60);
 
-pub async fn read(call: Request, limit: Bytes) -> Result<Vec<u8>, Error> {
+pub async fn read(call: Request, limit: Bytes, intake: &mut Intake) -> Result<Vec<u8>, Error> {
     let (head, body) = call.into_parts();
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
     let declared = Bytes(header(header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0));
@@ -36,8 +39,18 @@ pub async fn read(call: Request, limit: Bytes) -> Result<Vec<u8>, Error> {
             );
             break Error::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message);
         }
-        match chunks.try_next().await {
-            Ok(Some(chunk)) => body.extend_from_slice(&chunk),
+        let Ok(next) = tokio::time::timeout(SILENCE, chunks.try_next()).await else {
+            let message = format!("no more of the body came for {} seconds", SILENCE.as_secs());
+            return Err(Error::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));
+        };
+        match next {
+            Ok(Some(chunk)) => match intake.add(chunk.len()) {
+                Ok(()) => body.extend_from_slice(&chunk),
+                Err(failure) => {
+                    Tally::open().close(Err(&failure));
+                    break failure.into();
+                }
+            },
             Ok(None) => return Ok(body),
             Err(error) => {
                 return Err(Error::new(

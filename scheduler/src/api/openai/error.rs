@@ -37,7 +37,9 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let status = StatusCode::from_u16(failure.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let param = match &failure {
-            Failure::InvalidField { field, .. } => Some(field.chars().take(200).collect()),
+            Failure::InvalidField { field, .. } | Failure::InvalidImage { field, .. } => {
+                Some(field.chars().take(200).collect())
+            }
             Failure::ModelNotFound { .. } => Some("model".to_owned()),
             _ => None,
         };

@@ -1,6 +1,7 @@
 //! OpenAI's HTTP API.
 
 mod body;
+mod data_url;
 mod error;
 mod logprobs;
 mod request;
@@ -25,7 +26,7 @@ use self::{
     error::Error,
     request::{Endpoint, Options},
 };
-use super::{json, pieces::Pieces};
+use super::{intake::Intake, json, pieces::Pieces};
 use crate::{
     request::{Lane, Model},
     scheduler::Scheduler,
@@ -87,7 +88,8 @@ pub fn cors_origin(text: &str) -> Result<HeaderValue, String> {
 
 impl Api {
     async fn generate(self, endpoint: Endpoint, call: Request) -> Result<Response, Error> {
-        let body = body::read(call, self.max_request).await?;
+        let mut intake = Intake::new(&self.scheduler.in_flight);
+        let body = body::read(call, self.max_request, &mut intake).await?;
         let lane = Lane::for_text(body.len());
         let parse = move || json::read("body", &body, |fields| request::read(endpoint, fields));
         let (request, options, ignored) = match self.scheduler.threads.run(lane, parse).await {
@@ -96,7 +98,9 @@ impl Api {
         };
 
         let answer = async {
-            let pieces = Pieces::start(self.scheduler.generate(request, None).await?).await?;
+            let generation = self.scheduler.generate(request, None).await;
+            drop(intake);
+            let pieces = Pieces::start(generation?).await?;
             let facts = [
                 (MAX_TOKENS, pieces.max_tokens.0.to_string()),
                 (WARNING, pieces.task().form.warnings.join("; ")),

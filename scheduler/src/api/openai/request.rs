@@ -2,15 +2,16 @@
 
 use plimsoll_proto::{
     Failure,
-    v1::{Message, Tool, ToolCall},
+    v1::{Message, Part, Tool, ToolCall, part::Kind},
 };
 
+use super::data_url;
 use crate::{
     api::{
         json::{Fields, Json},
         settings,
     },
-    request::{Chat, Input, MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS, Request, Settings, ToolChoice},
+    request::{Chat, Input, MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS, Request, Settings, ToolChoice},
 };
 
 /// Each has the values at which it asks for nothing.
@@ -117,6 +118,7 @@ fn chat(fields: &mut Fields) -> Result<Chat, Failure> {
         tool_choice: fields.or_default("tool_choice", tool_choice)?,
         one_call_at_most: fields.get("parallel_tool_calls", Json::flag)? == Some(false),
         template_variables: fields.or_default("chat_template_kwargs", Json::document)?,
+        image_fields: ["content", "image_url"],
     })
 }
 
@@ -124,11 +126,13 @@ fn message(json: &Json) -> Result<Message, Failure> {
     let mut fields = json.object()?;
     fields.refuse(&[("function_call", ""), ("audio", "")])?;
     let role = fields.need("role", Json::text)?;
+    let (content, parts) = match role.as_str() {
+        "assistant" | "tool" => fields.or_default("content", content)?,
+        _ => fields.need("content", content)?,
+    };
     Ok(Message {
-        content: match role.as_str() {
-            "assistant" | "tool" => fields.or_default("content", content)?,
-            _ => fields.need("content", content)?,
-        },
+        content,
+        parts,
         role,
         name: fields.or_default("name", Json::text)?,
         tool_calls: fields.or_default("tool_calls", |list| list.list(tool_call))?,
@@ -136,23 +140,43 @@ fn message(json: &Json) -> Result<Message, Failure> {
     })
 }
 
-fn content(json: &Json) -> Result<String, Failure> {
-    let part = |json: &Json| {
-        if json.is_text() {
-            return json.text();
-        }
-        let mut part = json.object()?;
-        match part.get("type", Json::text)?.as_deref().unwrap_or("text") {
-            "text" | "input_text" | "output_text" => part.need("text", Json::text),
-            "refusal" => part.need("refusal", Json::text),
-            kind => Err(json.invalid(format!("has the type {kind:?}, but only text is supported"))),
-        }
-    };
+/// A text, or else parts.
+fn content(json: &Json) -> Result<(String, Vec<Part>), Failure> {
     match json.is_list() {
-        true => Ok(json.list(part)?.join("\n")),
-        false if json.is_text() => json.text(),
+        true => Ok((String::new(), json.short_list(MAX_PARTS, |json| Ok(Part { kind: Some(part(json)?) }))?)),
+        false if json.is_text() => Ok((json.text()?, Vec::new())),
         false => Err(json.must_be("a string or a list of parts")),
     }
+}
+
+fn part(json: &Json) -> Result<Kind, Failure> {
+    if json.is_text() {
+        return json.text().map(Kind::Text);
+    }
+    let mut part = json.object()?;
+    let usual = if part.has("image_url") { "image_url" } else { "text" };
+    match part.get("type", Json::text)?.as_deref().unwrap_or(usual) {
+        "text" | "input_text" | "output_text" => part.need("text", Json::text).map(Kind::Text),
+        "refusal" => part.need("refusal", Json::text).map(Kind::Text),
+        "image_url" | "input_image" => part.need("image_url", image),
+        kind => {
+            Err(json
+                .invalid(format!("has the type {kind:?}, but only \"text\" and \"image_url\" are supported")))
+        }
+    }
+}
+
+fn image(json: &Json) -> Result<Kind, Failure> {
+    let url = if json.is_text() {
+        json.text()?
+    } else {
+        let mut fields = json.object()?;
+        // The model's processor decides, so "low" is listed among the fields that were ignored.
+        fields.allow("detail", r#""auto", "high""#);
+        fields.need("url", Json::text)?
+    };
+    let file = data_url::read(&url).map_err(|problem| Failure::image(json.path(), problem))?;
+    Ok(Kind::Image(file.into()))
 }
 
 /// The `function` of a tool, a call or a choice, which is the only type of each that there is here.

@@ -20,10 +20,11 @@ std::string sticky_error;
 // Some operations have a CPU kernel and no CUDA kernel, so only those known to have both may run.
 // Look an operation up in PyTorch's native_functions.yaml before adding it.
 const std::set<std::string> kOnCuda = {
-    "_local_scalar_dense", "add", "addcmul", "amax", "bitwise_and", "bitwise_right_shift", "bmm", "cat", "copy_",
-    "cos", "cumsum", "div", "eq", "exp", "fill_", "flip", "gather", "ge", "gelu", "gt", "index_copy", "index_fill_",
-    "index_select", "log", "logical_and", "lt", "masked_fill_", "max", "maximum", "minimum", "mul",
-    "native_layer_norm", "resize_", "searchsorted", "silu", "sin", "sort", "sub", "sum", "topk", "where", "zero_"};
+    "_local_scalar_dense", "_softmax", "add", "addcmul", "amax", "bitwise_and", "bitwise_right_shift", "bmm", "cat",
+    "copy_", "cos", "cumsum", "div", "eq", "exp", "fill_", "flip", "gather", "ge", "gelu", "gt", "index_copy",
+    "index_fill_", "index_select", "log", "logical_and", "lt", "masked_fill_", "max", "maximum", "minimum", "mul",
+    "native_layer_norm", "resize_", "searchsorted", "sigmoid", "silu", "sin", "sort", "sub", "sum", "topk", "where",
+    "zero_"};
 // A bad index in one of these is a device-side assert.
 const std::set<std::string> kIndexing = {"gather", "index_copy", "index_fill_", "index_select"};
 // What sorting long rows allocates besides its results: keys, row and column pairs, and CUB's copies.

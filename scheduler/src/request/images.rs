@@ -1,0 +1,129 @@
+//! A chat's images: what they cost, from their headers alone, and where their tiles lie in the prompt.
+
+use anyhow::Context;
+use plimsoll_images::{Cost, Header, host_bytes};
+use plimsoll_plan::{
+    tiling::{Size, Tiling},
+    units::{Bytes, Tokens},
+};
+use plimsoll_proto::{Failure, worker::v1 as proto};
+use tokenizers::Tokenizer;
+
+use super::{
+    Chat,
+    limits::{MAX_IMAGES, at_most},
+};
+
+/// How a model takes images.
+pub(super) struct Vision {
+    tiling: Tiling,
+    pub token_id: u32,
+    /// What a template writes for each image.
+    pub token: String,
+}
+
+/// The images of one input, in order.
+#[derive(Debug, Clone, Default)]
+pub struct Images(Vec<Image>);
+
+#[derive(Debug, Clone)]
+pub struct Image {
+    pub size: Size,
+    pub cost: Cost,
+    wire: proto::Image,
+}
+
+impl Vision {
+    pub fn new(source: &proto::Vision, tokenizer: &Tokenizer) -> anyhow::Result<Self> {
+        let (token_id, mut added) = (source.token_id, tokenizer.get_added_tokens_decoder());
+        let token = added.remove(&token_id).with_context(|| {
+            format!("the model's image token is {token_id}, which is not an added token of its tokenizer")
+        })?;
+        let tiling =
+            serde_json::from_str(&source.tiling).context("the worker's way to cut images is unknown")?;
+        Ok(Self { tiling, token_id, token: token.content })
+    }
+
+    /// Puts each image's placeholder where the template wrote the token. The client's own text has no such
+    /// token, because it is [guarded](super::controls).
+    pub fn expand(&self, text: &str, images: &Images) -> Result<String, Failure> {
+        let (written, sent) = (text.matches(&self.token).count(), images.0.len());
+        if written != sent {
+            let problem = format!(
+                "have {sent} image(s), but the model's chat template shows {written}; put images in user messages"
+            );
+            return Err(Failure::invalid("messages", problem));
+        }
+        let mut placeholders =
+            images.0.iter().map(|image| self.tiling.placeholder(image.cost.layout, &self.token));
+        Ok(text
+            .split(&self.token)
+            .map(|piece| piece.to_owned() + &placeholders.next().unwrap_or_default())
+            .collect())
+    }
+
+    /// Notes where each tile is among the ids of an expanded text.
+    pub fn locate(&self, ids: &[u32], images: &mut Images) -> Result<(), Failure> {
+        let positions: Vec<u32> =
+            (0..).zip(ids).filter(|(_, id)| **id == self.token_id).map(|(at, _)| at).collect();
+        let tiles = positions.chunks_exact(self.tiling.tile_tokens);
+        let is_unbroken = |tile: &[u32]| tile.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+        if Tokens(positions.len()) != images.tokens() || !tiles.clone().all(is_unbroken) {
+            return Err(Failure::invalid(
+                "messages",
+                "do not give each image its tokens, with this model's tokenizer",
+            ));
+        }
+        let mut starts = tiles.map(|tile| tile[0]);
+        for image in &mut images.0 {
+            image.wire.tile_starts = starts.by_ref().take(image.cost.layout.tiles()).collect();
+        }
+        Ok(())
+    }
+}
+
+impl Images {
+    pub(super) fn read(chat: &Chat, vision: Option<&Vision>) -> Result<Self, Failure> {
+        at_most("messages", chat.images().count(), MAX_IMAGES, "images")?;
+        let image = |(field, file): (String, &bytes::Bytes)| {
+            let vision = vision
+                .ok_or_else(|| Failure::image(&field, "is an image, but this model takes only text"))?;
+            let header = Header::read(file).map_err(|error| Failure::image(&field, error))?;
+            let wire = proto::Image { file: file.clone(), field, tile_starts: Vec::new() };
+            Ok(Image { size: header.size, cost: header.cost(&vision.tiling), wire })
+        };
+        chat.images().map(image).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn list(&self) -> &[Image] {
+        &self.0
+    }
+
+    /// The tokens of their tiles.
+    pub fn tokens(&self) -> Tokens {
+        self.0.iter().map(|image| image.cost.tokens).sum()
+    }
+
+    /// The most that a worker holds for them.
+    pub fn host_bytes(&self) -> Bytes {
+        host_bytes(self.0.iter().map(|image| &image.cost))
+    }
+
+    /// The refusal when no worker has that much. It names the image that takes the most.
+    pub fn too_costly(&self, available: Bytes) -> Failure {
+        let largest = self.0.iter().max_by_key(|image| image.cost.decoding + image.cost.kept);
+        let (field, size) =
+            largest.map_or(("messages", Size::square(0)), |image| (&image.wire.field, image.size));
+        let problem = format!(
+            "is {size} pixels, and the request's {} image(s) need {} of host memory, but a worker has {available} for \
+             images; send smaller or fewer, or raise --image-memory",
+            self.0.len(),
+            self.host_bytes().rounded_up()
+        );
+        Failure::image(field, problem)
+    }
+
+    pub fn for_a_worker(&self) -> Vec<proto::Image> {
+        self.0.iter().map(|image| image.wire.clone()).collect()
+    }
+}

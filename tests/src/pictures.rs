@@ -1,0 +1,46 @@
+//! Images, and requests that show them.
+
+use std::{fs, io::Cursor};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use image::{GrayImage, ImageFormat};
+use plimsoll_proto::v1::{GenerateRequest, Message, Part, part::Kind};
+use serde_json::{Value, json};
+
+use crate::fixture;
+
+/// A file in `tests/images`.
+pub fn picture(name: &str) -> Vec<u8> {
+    fs::read(fixture("images").join(name)).unwrap()
+}
+
+/// All white.
+pub fn blank_png(width: u32, height: u32) -> Vec<u8> {
+    let mut file = Cursor::new(Vec::new());
+    GrayImage::from_pixel(width, height, [255].into()).write_to(&mut file, ImageFormat::Png).unwrap();
+    file.into_inner()
+}
+
+/// A greedy request for exactly `tokens` tokens about these files.
+pub fn showing(files: impl IntoIterator<Item = Vec<u8>>, question: &str, tokens: i32) -> GenerateRequest {
+    let parts = files.into_iter().map(|file| Part { kind: Some(Kind::Image(file.into())) }).collect();
+    let messages =
+        vec![Message { role: "user".to_owned(), parts, content: question.to_owned(), ..Default::default() }];
+    GenerateRequest { messages, max_tokens: Some(tokens), ignore_eos: true, ..Default::default() }
+}
+
+/// The same chat for OpenAI's API. Every image claims to be a PNG.
+pub fn as_json(request: &GenerateRequest) -> Value {
+    let part = |kind: Kind| match kind {
+        Kind::Text(text) => json!({"type": "text", "text": text}),
+        Kind::Image(file) => {
+            json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", STANDARD.encode(file))}})
+        }
+    };
+    let message = |Message { role, content, parts, .. }: Message| {
+        let last = Some(content).filter(|text| !text.is_empty()).map(Kind::Text);
+        json!({"role": role, "content": Vec::from_iter(parts.into_iter().filter_map(|part| part.kind).chain(last).map(part))})
+    };
+    let messages: Vec<_> = request.messages.iter().cloned().map(message).collect();
+    json!({"messages": messages, "max_tokens": request.max_tokens, "ignore_eos": request.ignore_eos})
+}

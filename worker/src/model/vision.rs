@@ -1,0 +1,116 @@
+//! From a tile's pixels to the embeddings that stand for it in a prompt.
+//!
+//! `plimsoll_plan::cost` counts the tensors that are made here, so a change here may need one there.
+
+use plimsoll_plan::{
+    config::{self, Activation},
+    preprocessor::Preprocessor,
+};
+use tch::{Device, Kind, Tensor};
+
+use super::layers::{Layer, Linear, Norm, Pass, activate};
+use crate::{
+    Result,
+    backend::{Layout, attend_to_all},
+    weights::Weights,
+};
+
+pub struct Vision {
+    layout: Layout,
+    preprocessor: Preprocessor,
+    /// In pixels.
+    patch: i64,
+    /// In patches.
+    side: i64,
+    patches: Linear,
+    /// `[rows, width]`, f32. The class token's vector, if there is one, has been added to the first.
+    positions: Tensor,
+    first_norm: Option<Norm>,
+    layers: Vec<Layer>,
+    last_norm: Option<Norm>,
+    keeps_class: bool,
+    shuffle: i64,
+    projector: Linear,
+    second_projector: Option<(Activation, Linear)>,
+}
+
+impl Vision {
+    pub fn load(weights: &Weights, vision: &config::Vision, preprocessor: Preprocessor) -> Result<Self> {
+        let (tower, layout) = (&vision.tower, weights.backend.layout());
+        let norm = |norm: &Option<_>| norm.as_ref().map(|norm| Norm::load(weights, norm)).transpose();
+        let (name, shape) = tower.positions.weight(&tower.positions.modules[0]);
+        let positions = weights.on_host(&name, &shape)?;
+        if let Some(class) = &tower.class {
+            let _ = positions.f_get(0)?.f_add_(&weights.on_host(class, &[tower.width()])?)?;
+        }
+        let second =
+            |(activation, linear): &(_, _)| Result::Ok((*activation, Linear::load(weights, linear)?));
+        Ok(Self {
+            layout,
+            preprocessor,
+            patch: tower.patch as i64,
+            side: tower.patches_a_side() as i64,
+            patches: Linear::load(weights, &tower.patches)?,
+            positions: positions.f_to_device(layout.device)?,
+            first_norm: norm(&tower.first_norm)?,
+            layers: tower.layers.iter().map(|layer| Layer::load(weights, layer)).collect::<Result<_>>()?,
+            last_norm: norm(&tower.last_norm)?,
+            keeps_class: vision.keeps_class,
+            shuffle: vision.shuffle as i64,
+            projector: Linear::load(weights, &vision.projector)?,
+            second_projector: vision.second_projector.as_ref().map(second).transpose()?,
+        })
+    }
+
+    /// From `[tile, tile, 3]` to `[tile tokens, hidden]`, both on the host.
+    pub fn encode(&self, pixels: &[u8]) -> Result<Vec<f32>> {
+        let mut x = self.embed(pixels)?; // [rows, width]
+        if let Some(norm) = &self.first_norm {
+            x = norm.in_f32(&x)?;
+        }
+        let pass = Pass { angles: None, attend: &attend_to_all };
+        x = self.layers.iter().try_fold(x, |x, layer| layer.forward(x, &pass))?;
+        x = match &self.last_norm {
+            Some(norm) => norm.forward(&x)?,
+            None => x.f_to_kind(self.layout.activations)?,
+        };
+        if !self.keeps_class {
+            x = self.shuffled(&self.without_class(&x)?)?;
+        }
+        x = self.projector.forward(&x)?;
+        if let Some((activation, second)) = &self.second_projector {
+            x = second.forward(&activate(*activation, &x)?)?;
+        }
+        Ok(x.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_view(-1)?.try_into()?)
+    }
+
+    fn embed(&self, pixels: &[u8]) -> Result<Tensor> {
+        let Self { side, patch, preprocessor: Preprocessor { tiling, scales, offsets }, .. } = *self;
+        let tile = Tensor::f_from_slice(pixels)?.f_view([tiling.tile.into(), tiling.tile.into(), 3_i64])?;
+        // Pixels that fill no whole patch are not seen.
+        let seen = tile.f_narrow(0, 0, side * patch)?.f_narrow(1, 0, side * patch)?.f_to_kind(Kind::Float)?;
+        let normal = Tensor::f_from_slice(&offsets)?.f_addcmul(&seen, &Tensor::f_from_slice(&scales)?)?;
+        // [patches, 3 × patch × patch], in the order of the convolution's weights.
+        let patches = normal.f_reshape([side, patch, side, patch, 3])?.f_permute([0, 2, 4, 1, 3])?;
+        let patches =
+            patches.f_reshape([side * side, -1])?.f_to_kind(self.layout.activations)?.f_contiguous()?;
+
+        let mut x = Tensor::f_empty(self.positions.size(), (Kind::Float, self.layout.device))?;
+        x.f_copy_(&self.positions)?;
+        let _ = self
+            .without_class(&x)?
+            .f_add_(&self.patches.forward(&patches.f_to_device(self.layout.device)?)?)?;
+        Ok(x)
+    }
+
+    fn without_class(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(x.f_narrow(0, x.size2()?.0 - self.side.pow(2), self.side.pow(2))?)
+    }
+
+    /// Joins each square of patches into one row.
+    fn shuffled(&self, x: &Tensor) -> Result<Tensor> {
+        let squares = self.side / self.shuffle;
+        let by_square = x.f_view([squares, self.shuffle, squares, -1])?.f_transpose(1, 2)?;
+        Ok(by_square.f_reshape([squares * squares, -1])?.f_contiguous()?)
+    }
+}
