@@ -2,6 +2,8 @@
 # make build        leave plimsoll and plimsoll-worker in target/release
 # make test         run every test
 # make soak         run the soak test at full length
+# make chaos        run 1,000 streams through 50 worker faults
+# make benches      run the benchmarks that need no model
 # make small-card   serve a 7B GPTQ model of random weights on simulated cards of 4 and 6 GiB
 # make image-card   serve an image to a 13B LLaVA of random weights on a simulated card of 11.72 GiB, and under 6
 # make references   record again what transformers computes
@@ -25,7 +27,7 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test soak small-card image-card clippy references clients libtorch
+.PHONY: build serve test soak chaos benches small-card image-card clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -39,6 +41,12 @@ test: build clients
 
 soak: build
 	SOAK_REQUESTS=10000 cargo test $(CARGO_FLAGS) --test e2e soak -- --nocapture
+
+chaos: build
+	CHAOS_FAULTS=50 cargo test $(CARGO_FLAGS) --test e2e chaos -- --nocapture
+
+benches: libtorch
+	cargo bench --workspace --locked --bench admission
 
 small-card: build
 	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e small_card -- --nocapture

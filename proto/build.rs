@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("inference.bin"), public.encode_to_vec())?;
 
     let mut generator = tonic_prost_build::configure();
-    for message in ["GetStatusResponse", "WorkerStatus", "Memory"] {
+    for message in ["GetStatusResponse", "ModelStatus", "WorkerStatus", "Memory"] {
         generator =
             generator.type_attribute(format!(".plimsoll.v1.{message}"), "#[derive(serde::Serialize)]");
     }

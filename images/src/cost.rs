@@ -7,11 +7,7 @@ use plimsoll_plan::{
     units::{Bytes, Tokens},
 };
 
-use crate::{
-    Header,
-    header::{MAX_METADATA_BYTES, is_sideways},
-    tiles::stretched,
-};
+use crate::{Header, header::is_sideways, tiles::stretched};
 
 /// Rows in a decoder's hands and a filter's weights, for each pixel of an image's width and of its height.
 const PER_SIDE: Bytes = Bytes(1024);
@@ -59,10 +55,10 @@ impl Header {
         let (per_pixel, besides) = match self.format {
             // Coefficients have 16 bits, and each scan is worked on in a copy.
             ImageFormat::Jpeg => (4 * self.scanned_components, file * 3),
-            ImageFormat::Png => (0, Bytes(MAX_METADATA_BYTES)),
+            ImageFormat::Png => (0, file),
             // A frame and a canvas in RGBA, and a lossy frame's planes or a lossless one's tables.
             ImageFormat::WebP => (12, file * 3),
-            ImageFormat::Gif => (5, Bytes(0)),
+            ImageFormat::Gif => (5, file),
             _ => (0, Bytes(0)),
         };
         self.each_pixel(self.colour.bytes_per_pixel() + per_pixel) + besides + SMALL_BUFFERS

@@ -5,14 +5,14 @@ use std::io::Cursor;
 use image::{ColorType, ImageDecoder, ImageFormat, ImageReader, Limits, metadata::Orientation};
 use plimsoll_plan::tiling::Size;
 
-use crate::jpeg;
+use crate::formats::{CUT_SHORT, Structure};
 
 /// 16,384 × 8,192. A photograph of 108 megapixels is within it.
 pub const MAX_PIXELS: u64 = 1 << 27;
 /// What JPEG can express. Resizing takes memory for each pixel of a side.
 pub const MAX_SIDE: u32 = 65_535;
-/// What a PNG's compressed profile and comments may unpack to.
-pub(crate) const MAX_METADATA_BYTES: u64 = 16 << 20;
+/// What a decoder may set aside for rows while it reads a header.
+const ROW_BUFFERS: u64 = 16 << 20;
 
 const FORMATS: &str = "send PNG, JPEG, WebP, GIF or BMP";
 
@@ -42,7 +42,6 @@ pub struct Header {
     pub(crate) format: ImageFormat,
     pub(crate) colour: ColorType,
     pub(crate) orientation: Orientation,
-    /// For a JPEG whose pixels come in several scans, the components of which all must be kept until the last.
     pub(crate) scanned_components: u8,
     pub(crate) file_bytes: usize,
 }
@@ -50,9 +49,8 @@ pub struct Header {
 impl Header {
     pub fn read(file: &[u8]) -> Result<Self, ImageError> {
         let format = recognise(file)?;
-        let mut decoder = open(file, format, MAX_METADATA_BYTES)?;
-        // Damaged metadata does not keep a viewer from showing the picture.
-        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let structure = Structure::of(file, format);
+        let (decoder, orientation) = (open(&structure.file, format, ROW_BUFFERS)?, structure.orientation());
         let (width, height) = decoder.dimensions();
         let size = if is_sideways(orientation) {
             Size { width: height, height: width }
@@ -60,19 +58,20 @@ impl Header {
             Size { width, height }
         };
         if size.area() == 0 {
-            return Err(ImageError::Damaged { format: name(format), cause: "it has no pixels".to_owned() });
+            return Err(damaged(format, "it has no pixels"));
         }
         if size.area() > MAX_PIXELS || width.max(height) > MAX_SIDE {
             return Err(ImageError::TooLarge(size));
         }
-        let scanned_components =
-            if format == ImageFormat::Jpeg { jpeg::scanned_components(file).unwrap_or(4) } else { 0 };
+        if let Some(cause) = structure.damage {
+            return Err(damaged(format, cause));
+        }
         Ok(Self {
             size,
             format,
             colour: decoder.color_type(),
             orientation,
-            scanned_components,
+            scanned_components: structure.scanned_components,
             file_bytes: file.len(),
         })
     }
@@ -103,21 +102,21 @@ pub(crate) fn open(
 }
 
 pub(crate) fn explain(error: &image::ImageError, format: ImageFormat) -> ImageError {
-    use image::ImageError::{Decoding, IoError, Limits, Unsupported};
-    let cause = match error {
-        Unsupported(error) => return ImageError::Variant { format: name(format), cause: error.to_string() },
-        IoError(_) => return cut_short(format),
-        Limits(_) => "it holds far more than its header says".to_owned(),
-        Decoding(error) => {
-            std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+    use image::ImageError::{IoError, Limits, Unsupported};
+    let cause = std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string);
+    match error {
+        IoError(_) => damaged(format, CUT_SHORT),
+        Limits(_) => damaged(format, "it holds far more than its header says"),
+        _ if cause.contains("CRC error") => damaged(format, "a checksum is wrong"),
+        _ if matches!(error, Unsupported(_)) || cause.contains("sample") => {
+            ImageError::Variant { format: name(format), cause }
         }
-        other => other.to_string(),
-    };
-    ImageError::Damaged { format: name(format), cause: cause.trim().trim_matches('"').to_owned() }
+        _ => damaged(format, cause.trim().trim_matches('"')),
+    }
 }
 
-pub(crate) fn cut_short(format: ImageFormat) -> ImageError {
-    ImageError::Damaged { format: name(format), cause: "it ends too soon".to_owned() }
+fn damaged(format: ImageFormat, cause: &str) -> ImageError {
+    ImageError::Damaged { format: name(format), cause: cause.to_owned() }
 }
 
 fn name(format: ImageFormat) -> String {

@@ -3,8 +3,8 @@
 
 mod cost;
 mod decode;
+mod formats;
 mod header;
-mod jpeg;
 mod tiles;
 
 pub use cost::{Cost, host_bytes};

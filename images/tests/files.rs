@@ -100,7 +100,8 @@ fn tiles_are_those_of_transformers() {
 #[test]
 fn a_file_that_is_cut_short_is_called_damaged_unless_its_picture_is_whole() {
     for FormatCase { file: name, .. } in cases("formats") {
-        let file = file(&name);
+        // Without its last chunk, this one is a sound file that is not rotated.
+        let file = file(if name == "rotated_late.png" { "rotated.png" } else { &name });
         let whole = seen(&file).unwrap();
         for end in (12..file.len()).step_by(7) {
             match seen(&file[..end]) {
@@ -115,10 +116,14 @@ fn a_file_that_is_cut_short_is_called_damaged_unless_its_picture_is_whole() {
 
 #[test]
 fn what_is_not_taken_is_named() {
-    let bmp = |width: u32, height: u32| {
-        let mut file = file("24_bit.bmp");
-        file[18..26].copy_from_slice(&[width.to_le_bytes(), height.to_le_bytes()].concat());
+    let patched = |name: &str, sign: &[u8], offset: usize, bytes: &[u8]| {
+        let mut file = file(name);
+        let at = offset + file.windows(sign.len()).position(|window| window == sign).unwrap();
+        file[at..at + bytes.len()].copy_from_slice(bytes);
         file
+    };
+    let bmp = |width: u32, height: u32| {
+        patched("24_bit.bmp", b"BM", 18, &[width.to_le_bytes(), height.to_le_bytes()].concat())
     };
     for (file, start) in [
         (file("unsupported.tiff"), "is in the TIFF format"),
@@ -128,6 +133,9 @@ fn what_is_not_taken_is_named() {
         (b"https://images.example/cat.png".to_vec(), "is a URL"),
         (b"Not Found".to_vec(), "is not an image"),
         (Vec::new(), "is empty"),
+        (patched("lossy_alpha.webp", b"VP8X", 12, &[9]), "is a damaged WebP file: a frame is larger"),
+        (patched("baseline_444.jpg", &[0xFF, 0xC0], 5, &[40, 0, 40, 0]), "is a damaged JPEG file: it ends"),
+        (patched("rgb.png", b"IHDR", 7, &[1]), "is a damaged PNG file: a checksum is wrong"),
         (bmp(16_385, 8192), "is 16385×8192 pixels, but the limits are 134217728"),
     ] {
         let message = Header::read(&file).unwrap_err().to_string();

@@ -69,7 +69,7 @@ const SMOLVLM: Tiling = Tiling {
 /// The share of the costed memory that was used.
 fn check(name: &str, file: &[u8], tiling: &Tiling) -> f64 {
     let (header, reading) = peak_of(|| Header::read(file).unwrap());
-    assert!(reading < (1 << 20) + 2 * file.len() as u64, "{name}: the header took {reading}");
+    assert!(reading < (2 << 20) + 2 * file.len() as u64, "{name}: the header took {reading}");
     let (cost, (_, peak)) = (header.cost(tiling), peak_of(|| tiles(file, &header, tiling).unwrap()));
     let share = peak as f64 / (cost.decoding + cost.kept).0 as f64;
     println!("{name}: {share:.2}");

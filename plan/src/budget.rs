@@ -50,6 +50,10 @@ impl Budget {
 }
 
 impl Hold {
+    pub fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
     /// Whether it now has at least this many bytes. If not, it has what it had.
     #[must_use]
     pub fn grow_to(&mut self, bytes: Bytes) -> bool {

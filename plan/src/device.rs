@@ -120,6 +120,31 @@ impl fmt::Display for Dtype {
     }
 }
 
+/// What a simulated card does when it looks up one token, for rehearsing failures.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SimFault {
+    pub token: u32,
+    /// If not, it fails as a device-side assert does.
+    pub hangs: bool,
+}
+
+impl FromStr for SimFault {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':').map(|(kind, token)| (kind, token.parse())) {
+            Some((kind @ ("crash" | "hang"), Ok(token))) => Ok(Self { token, hangs: kind == "hang" }),
+            _ => Err(format!("{text:?} is not a fault; write one like crash:250 or hang:250")),
+        }
+    }
+}
+
+impl fmt::Display for SimFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", if self.hangs { "hang" } else { "crash" }, self.token)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,7 +16,7 @@ use crate::{
     ModelError,
     config::{Format, ModelConfig, Module, Packing},
     device::Dtype,
-    files::refuse_lfs_pointer,
+    files::{read_text, refuse_lfs_pointer},
     weight_files::weight_files,
 };
 
@@ -214,6 +214,25 @@ impl Headers {
             );
         }
         Ok(tensor)
+    }
+
+    /// Tells checkpoints apart by `config.json`, by the format in memory, and by the start, middle and end of each
+    /// tensor. Training changes all of a tensor, so that is enough, and it takes no second reading of the weights.
+    pub fn fingerprint(&self, config: &ModelConfig) -> Result<u64, ModelError> {
+        const SAMPLE: usize = 1024;
+        let settings = read_text(&self.folder.join("config.json"))?.unwrap_or_default();
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(settings.split_whitespace().collect::<String>().as_bytes());
+        hasher.update(config.quantization().unwrap_or_default().as_bytes());
+        for (name, tensor) in &self.tensors {
+            hasher.update(name.as_bytes());
+            for from in [0, tensor.length / 2, tensor.length.saturating_sub(SAMPLE)] {
+                hasher.update(&tensor.read_part(from, SAMPLE)?);
+            }
+        }
+        let mut bytes = [0; 8];
+        hasher.finalize_xof().fill(&mut bytes);
+        Ok(u64::from_le_bytes(bytes))
     }
 
     /// The type of the largest tensor of floats, which stands for the checkpoint.

@@ -4,7 +4,10 @@ use std::{fmt, num::NonZeroUsize, time::Duration};
 
 use clap::{Args, ValueEnum};
 
-use crate::{device::Dtype, units::Bytes};
+use crate::{
+    device::{Dtype, SimFault},
+    units::Bytes,
+};
 
 /// Which model to serve.
 #[derive(Debug, Clone, Args)]
@@ -82,6 +85,14 @@ pub struct EngineOptions {
     #[arg(long, env = "PLIMSOLL_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
+    /// A worker whose device makes no progress for this long gives its streams up and exits
+    #[arg(long, env = "PLIMSOLL_STEP_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    pub step_timeout: Duration,
+
+    /// A simulated card crashes, or hangs, at a token with this id
+    #[arg(long, env = "PLIMSOLL_SIM_FAULT", value_name = "crash:ID|hang:ID")]
+    pub sim_fault: Option<SimFault>,
+
     /// On a simulated card, another process holds the size written in this file, which may change
     #[arg(long, env = "PLIMSOLL_SIM_NEIGHBOUR", value_name = "FILE")]
     pub sim_neighbour: Option<String>,
@@ -97,7 +108,8 @@ impl EngineOptions {
             choice.to_possible_value().map(|value| value.get_name().to_owned())
         }
         let time = |time: Duration| humantime::format_duration(time).to_string();
-        let Self { idle_release, idle_unload, threads, sim_neighbour, plan } = self.clone();
+        let Self { idle_release, idle_unload, threads, step_timeout, sim_fault, sim_neighbour, plan } =
+            self.clone();
         let PlanOptions {
             dtype,
             quantize,
@@ -120,6 +132,8 @@ impl EngineOptions {
             ("idle-release", Some(time(idle_release))),
             ("idle-unload", idle_unload.map(time)),
             ("threads", threads.map(|count| count.to_string())),
+            ("step-timeout", Some(time(step_timeout))),
+            ("sim-fault", sim_fault.map(|fault| fault.to_string())),
             ("sim-neighbour", sim_neighbour),
         ]
         .into_iter()

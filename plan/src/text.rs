@@ -122,9 +122,10 @@ impl TextFiles {
         let text = read_text(&path)?.ok_or_else(|| ModelError::file(&path, advice))?;
         let mut tokenizer = serde_json::from_str(&text)
             .map_err(|error| ModelError::file(&path, format_args!("not a JSON object: {error}")))?;
+        let model: Value = read_json(&folder.join("config.json"))?.unwrap_or_default();
         read_json::<Amendments>(&folder.join("tokenizer_config.json"))?
             .unwrap_or_default()
-            .apply(&mut tokenizer);
+            .apply(&mut tokenizer, model["model_type"].as_str().unwrap_or_default());
         let tokenizer_json = Value::Object(tokenizer).to_string();
 
         let keys = |name: &str| read_json::<TokenizerKeys>(&folder.join(name)).map(Option::unwrap_or_default);

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+/// For these types of model, `transformers` does not believe `tokenizer_class`.
+const CLASS_IGNORED: [&str; 2] = ["llava", "smolvlm"];
+
 /// The keys of `tokenizer_config.json` that affect token ids.
 #[derive(Default, Deserialize)]
 pub(crate) struct Amendments {
@@ -16,8 +19,11 @@ pub(crate) struct Amendments {
 }
 
 impl Amendments {
-    pub(crate) fn apply(self, tokenizer: &mut Map<String, Value>) {
-        let is = |name| self.tokenizer_class.as_ref().is_some_and(|class| class.starts_with(name));
+    pub(crate) fn apply(self, tokenizer: &mut Map<String, Value>, model_type: &str) {
+        let is = |name| {
+            !CLASS_IGNORED.contains(&model_type)
+                && self.tokenizer_class.as_ref().is_some_and(|class| class.starts_with(name))
+        };
         if let Some(Value::Object(bytes)) = tokenizer.get_mut("pre_tokenizer").filter(|_| is("GPT2Tokenizer"))
             && let Some((stored, asked)) = bytes.get_mut("add_prefix_space").zip(self.add_prefix_space)
         {

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use plimsoll_plan::{config::ModelConfig, preprocessor::Preprocessor};
+use plimsoll_plan::{config::ModelConfig, preprocessor::Preprocessor, text::TextFiles};
 use serde_json::{Value, json};
 
 fn read(config: &Value, processor: &Value) -> Result<(ModelConfig, Preprocessor), String> {
@@ -83,5 +83,23 @@ fn what_cannot_be_followed_is_refused_by_name() {
     ] {
         let error = read(&config, processor).unwrap_err();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+/// It gives LLaVA a space token after each image.
+#[test]
+fn llavas_tokenizer_keeps_the_normalizer_that_llamas_loses() {
+    let normalizer = json!({"type": "Prepend", "prepend": "▁"});
+    for (model_type, expected) in [("llava", &normalizer), ("llama", &Value::Null)] {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, contents) in [
+            ("config.json", json!({"model_type": model_type})),
+            ("tokenizer.json", json!({"normalizer": normalizer, "model": {"byte_fallback": true}})),
+            ("tokenizer_config.json", json!({"tokenizer_class": "LlamaTokenizer", "legacy": false})),
+        ] {
+            fs::write(folder.path().join(name), contents.to_string()).unwrap();
+        }
+        let tokenizer: Value = TextFiles::read(folder.path()).unwrap().tokenizer_json.parse().unwrap();
+        assert_eq!(&tokenizer["normalizer"], expected);
     }
 }

@@ -32,12 +32,16 @@ pub enum Failure {
     },
     #[error("following the constraint took more work than one token is allowed; simplify it")]
     ConstraintTooComplex,
-    #[error("model {asked:?} is not served here; ask for {served:?} or leave `model` out")]
-    ModelNotFound { asked: String, served: String },
+    #[error("the API key is missing or unknown; send one as `Authorization: Bearer KEY`")]
+    InvalidApiKey,
+    #[error("model {asked:?} is not served here; ask for one of {served:?}")]
+    ModelNotFound { asked: String, served: Vec<String> },
     #[error("this model has no chat template; send `prompt` instead of `messages`")]
     NoChatTemplate,
     #[error("the queue is full with {max_queue} requests; retry shortly, or raise --max-queue")]
     QueueFull { max_queue: usize },
+    #[error("the tenant has used its {tokens_per_minute} tokens a minute; retry in {:.1} s", .wait.as_secs_f32())]
+    RateLimited { tokens_per_minute: u64, wait: Duration },
     #[error(
         "large requests and images hold all the {limit} bytes that are allowed for them; retry shortly, or raise \
          --max-bytes-in-flight"
@@ -52,8 +56,15 @@ pub enum Failure {
     OutOfMemory(Shortfall),
     #[error("no worker is ready; `plimsoll status` says why")]
     NoWorker,
-    #[error("the worker was lost ({0}); retry the request")]
+    #[error("the server is stopping; send the request again, to another")]
+    Draining,
+    /// A client sees this only once the request's replays are used up.
+    #[error(
+        "the request lost its worker more often than --max-replays allows, and may be the cause; the last time, {0}"
+    )]
     WorkerLost(String),
+    #[error("the client read nothing for {} s, so its stream was ended", .0.as_secs_f32())]
+    ClientTooSlow(Duration),
     #[error("the deadline passed before the generation ended")]
     DeadlineExceeded,
     #[error("the model's logits are not finite numbers; if it runs in f16, try --dtype bf16 or f32")]
@@ -104,6 +115,7 @@ impl Failure {
     pub fn http_status(&self) -> u16 {
         match self.classify().0 {
             Code::InvalidArgument | Code::FailedPrecondition => 400,
+            Code::Unauthenticated => 401,
             Code::NotFound => 404,
             Code::ResourceExhausted => 429,
             Code::Unavailable => 503,
@@ -114,7 +126,11 @@ impl Failure {
 
     /// When the same request is worth sending again, if it is.
     pub fn retry_after(&self) -> Option<Duration> {
-        matches!(self.classify().0, Code::ResourceExhausted | Code::Unavailable).then_some(RETRY_AFTER)
+        match self {
+            Self::RateLimited { wait, .. } => Some(Duration::from_secs(wait.as_secs() + 1)),
+            _ => matches!(self.classify().0, Code::ResourceExhausted | Code::Unavailable)
+                .then_some(RETRY_AFTER),
+        }
     }
 
     /// What a client is told.
@@ -122,18 +138,16 @@ impl Failure {
         clip(&self.to_string())
     }
 
-    /// Reads the status with which a worker's stream failed.
-    pub fn from_worker(status: &Status) -> Self {
-        let Some(info) = status.get_details_error_info() else {
-            return Self::WorkerLost(status.message().to_owned());
-        };
+    /// Reads the status with which a worker's stream failed. `None` if it is the connection's and not the worker's.
+    pub fn from_worker(status: &Status) -> Option<Self> {
+        let info = status.get_details_error_info()?;
         let violation =
             status.get_details_bad_request().and_then(|mut request| request.field_violations.pop());
         [Self::DeadlineExceeded, Self::NonFiniteLogits, Self::ConstraintTooComplex]
             .into_iter()
             .chain(violation.map(|violation| Self::image(violation.field, violation.description)))
             .find(|failure| failure.reason() == info.reason)
-            .unwrap_or_else(|| Self::Internal(format!("the worker said: {}", status.message())))
+            .or_else(|| Some(Self::Internal(format!("the worker said: {}", status.message()))))
     }
 
     fn classify(&self) -> (Code, &'static str) {
@@ -142,13 +156,18 @@ impl Failure {
             Self::InvalidImage { .. } => (Code::InvalidArgument, "INVALID_IMAGE"),
             Self::ContextLengthExceeded { .. } => (Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED"),
             Self::ConstraintTooComplex => (Code::InvalidArgument, "CONSTRAINT_TOO_COMPLEX"),
+            Self::InvalidApiKey => (Code::Unauthenticated, "INVALID_API_KEY"),
             Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
             Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
             Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
+            Self::RateLimited { .. } => (Code::ResourceExhausted, "RATE_LIMITED"),
             Self::TooManyBytes { .. } => (Code::ResourceExhausted, "TOO_MANY_BYTES"),
             Self::OutOfMemory(_) => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
             Self::NoWorker => (Code::Unavailable, "NO_WORKER"),
-            Self::WorkerLost(_) => (Code::Unavailable, "WORKER_LOST"),
+            Self::Draining => (Code::Unavailable, "DRAINING"),
+            // Clients and proxies retry UNAVAILABLE by themselves, which would kill more workers.
+            Self::WorkerLost(_) => (Code::Aborted, "WORKER_LOST"),
+            Self::ClientTooSlow(_) => (Code::Aborted, "CLIENT_TOO_SLOW"),
             Self::DeadlineExceeded => (Code::DeadlineExceeded, "DEADLINE_EXCEEDED"),
             Self::NonFiniteLogits => (Code::Internal, "NON_FINITE_LOGITS"),
             Self::Internal(_) => (Code::Internal, "INTERNAL"),
@@ -170,7 +189,10 @@ impl Failure {
                 [tokens, bytes(*shortfall)].concat()
             }
             Self::OutOfMemory(shortfall) => bytes(*shortfall),
-            Self::ModelNotFound { served, .. } => vec![("served_model", served.clone())],
+            Self::ModelNotFound { served, .. } => vec![("served_models", clip(&served.join(",")))],
+            Self::RateLimited { tokens_per_minute, .. } => {
+                vec![("tokens_per_minute", tokens_per_minute.to_string())]
+            }
             Self::QueueFull { max_queue } => vec![("max_queue", max_queue.to_string())],
             Self::TooManyBytes { limit } => vec![("max_bytes_in_flight", limit.to_string())],
             _ => Vec::new(),
@@ -215,9 +237,9 @@ mod tests {
             Failure::NonFiniteLogits,
             Failure::ConstraintTooComplex,
         ] {
-            assert_eq!(Failure::from_worker(&failure.clone().into()), failure);
+            assert_eq!(Failure::from_worker(&failure.clone().into()), Some(failure));
         }
-        assert_eq!(Failure::from_worker(&Status::unknown("reset")), Failure::WorkerLost("reset".into()));
+        assert_eq!(Failure::from_worker(&Status::unknown("reset")), None);
     }
 
     #[test]

@@ -7,6 +7,9 @@ pub use failure::{Failure, Shortfall};
 /// The most alternatives that may be asked for beside each token's log-probability.
 pub const MAX_LOGPROBS: usize = 20;
 
+/// The header, or the metadata, that names a request in logs and traces.
+pub const REQUEST_ID: &str = "x-request-id";
+
 /// `plimsoll.v1`: what clients call.
 pub mod v1 {
     tonic::include_proto!("plimsoll.v1");

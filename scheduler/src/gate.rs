@@ -1,7 +1,8 @@
-//! The one owner of [`Admission`]: feeds it events, and wakes the requests that it decides on.
+//! The one owner of [`Admission`]: feeds it events and the time, and wakes the requests that it decides on.
 
 use std::{
     collections::HashMap,
+    future,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -12,24 +13,39 @@ use tokio::{
     time::{self, Instant},
 };
 
-use crate::admission::{Admission, Demand, Placement, Refusal, RequestId};
+use crate::admission::{
+    Admission, Arrival, Capacity, Decision, Demand, LeaseId, Placement, Refusal, RequestId, TICK,
+};
 
-/// How often a waiting request looks at why it waits.
-const STALL_CHECK: Duration = Duration::from_millis(100);
+/// A request is placed again only after it has read its last placement, and is displaced at most once from each.
+const UNREAD_DECISIONS: usize = 4;
 
-pub struct Gate(Mutex<State>);
+pub struct Gate {
+    state: Mutex<State>,
+    opened: Instant,
+}
 
 struct State {
     admission: Admission,
-    tickets: HashMap<RequestId, mpsc::Sender<Placement>>,
+    tickets: HashMap<RequestId, mpsc::Sender<Decision>>,
 }
 
 impl Gate {
-    pub fn new(max_queue: usize) -> Self {
-        Self(Mutex::new(State {
-            admission: Admission::new(max_queue, rand::random()),
+    /// It keeps time for as long as it lives.
+    pub fn open(max_queue: usize, stall_timeout: Duration) -> Arc<Self> {
+        let state = State {
+            admission: Admission::new(max_queue, stall_timeout, rand::random()),
             tickets: HashMap::new(),
-        }))
+        };
+        let gate = Arc::new(Self { state: Mutex::new(state), opened: Instant::now() });
+        let weak = Arc::downgrade(&gate);
+        tokio::spawn(async move {
+            while weak.upgrade().inspect(|gate| gate.update(|admission| admission.tick(gate.now()))).is_some()
+            {
+                time::sleep(TICK).await;
+            }
+        });
+        gate
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Admission) -> T) -> T {
@@ -39,34 +55,40 @@ impl Gate {
     pub fn update(&self, change: impl FnOnce(&mut Admission)) {
         let mut state = self.lock();
         change(&mut state.admission);
-        state.announce();
+        self.announce(&mut state);
     }
 
     /// Queues a request.
-    pub fn enter(self: &Arc<Self>, demand: Demand) -> Result<Ticket, Failure> {
+    pub fn enter(self: &Arc<Self>, arrival: Arrival) -> Result<Ticket, Failure> {
         let mut state = self.lock();
-        let request = state.admission.enqueue(demand)?;
-        Ok(self.issue(&mut state, request, demand))
+        let request = state.admission.enqueue(arrival, self.now())?;
+        Ok(self.issue(&mut state, request))
     }
 
-    fn issue(self: &Arc<Self>, state: &mut State, request: RequestId, demand: Demand) -> Ticket {
-        let (sender, placements) = mpsc::channel(1);
+    /// The worker that would take a request now, if any would.
+    pub fn rehearse(&self, arrival: &Arrival) -> Result<Option<Capacity>, Failure> {
+        Ok(self.lock().admission.rehearse(arrival, self.now())?)
+    }
+
+    fn issue(self: &Arc<Self>, state: &mut State, request: RequestId) -> Ticket {
+        let (sender, decisions) = mpsc::channel(UNREAD_DECISIONS);
         state.tickets.insert(request, sender);
-        state.announce();
-        Ticket { gate: Arc::clone(self), request, demand, placements }
+        self.announce(state);
+        Ticket { gate: Arc::clone(self), request, decisions }
+    }
+
+    fn announce(&self, state: &mut State) {
+        for (request, decision) in state.admission.decide(self.now()) {
+            let _ = state.tickets.get(&request).map(|ticket| ticket.try_send(decision));
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl State {
-    fn announce(&mut self) {
-        for (request, placement) in self.admission.decide() {
-            // There is room: a request is placed again only after it has read the last placement.
-            let _ = self.tickets.get(&request).map(|ticket| ticket.try_send(placement));
-        }
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -74,43 +96,57 @@ impl State {
 pub struct Ticket {
     gate: Arc<Gate>,
     request: RequestId,
-    demand: Demand,
-    placements: mpsc::Receiver<Placement>,
+    decisions: mpsc::Receiver<Decision>,
 }
 
 impl Ticket {
-    /// Waits for as long as other requests are in the way, but only for `stall_timeout` while
-    /// no worker could run the request at all.
-    pub async fn placed(&mut self, stall_timeout: Duration) -> Result<Placement, Failure> {
-        let mut last_hopeful = Instant::now();
+    /// Waits for as long as other requests are in the way, but only for the stall timeout while no worker could
+    /// run the request at all.
+    pub async fn placed(&mut self) -> Result<Placement, Failure> {
         loop {
-            if let Ok(placement) = time::timeout(STALL_CHECK, self.placements.recv()).await {
-                return placement.ok_or(Failure::NoWorker);
-            }
-            match self.gate.read(|admission| admission.obstacle(self.demand)) {
-                None => last_hopeful = Instant::now(),
-                Some(obstacle) if last_hopeful.elapsed() >= stall_timeout => return Err(obstacle.into()),
-                Some(_) => {}
+            match self.decisions.recv().await.ok_or(Failure::NoWorker)? {
+                Decision::Placed(placement) => return Ok(placement),
+                Decision::Stalled(refusal) => return Err(refusal.into()),
+                Decision::Displaced(_) => {}
             }
         }
+    }
+
+    /// Resolves if the request must give this lease up.
+    pub async fn displaced(&mut self, lease: LeaseId) {
+        while let Some(decision) = self.decisions.recv().await {
+            if decision == Decision::Displaced(lease) {
+                return;
+            }
+        }
+        future::pending().await
     }
 
     /// A ticket for another choice of the same request.
     pub fn fork(&self, choice: usize, demand: Demand) -> Self {
         let mut state = self.gate.lock();
-        let request = state.admission.fork(self.request, choice, demand);
-        self.gate.issue(&mut state, request, demand)
+        let request = state.admission.fork(self.request, choice as u32, demand);
+        self.gate.issue(&mut state, request)
     }
 
-    /// Goes back to the queue, because the worker did not take the request or handed it back.
-    pub fn requeue(&mut self, demand: Demand) {
-        self.demand = demand;
-        self.gate.update(|admission| admission.declined(self.request, demand));
+    /// See [`Admission::generated`]. What follows from it is decided at the next event or tick.
+    pub fn generated(&self, stays_suspect: bool) {
+        self.gate.lock().admission.generated(self.request, stays_suspect, self.gate.now());
+    }
+
+    /// See [`Admission::lost`].
+    pub fn lost(&self) -> bool {
+        self.gate.lock().admission.lost(self.request)
+    }
+
+    /// Goes back to the queue.
+    pub fn requeue(&self, demand: Demand) {
+        self.gate.update(|admission| admission.returned(self.request, demand));
     }
 
     /// The failure of a request that workers keep handing back.
-    pub fn out_of_memory(&self) -> Failure {
-        self.gate.read(|admission| admission.shortfall(self.demand)).into()
+    pub fn out_of_memory(&self, demand: Demand) -> Failure {
+        self.gate.read(|admission| admission.shortfall(self.request, demand)).into()
     }
 }
 
@@ -119,7 +155,7 @@ impl Drop for Ticket {
         let mut state = self.gate.lock();
         state.tickets.remove(&self.request);
         state.admission.ended(self.request);
-        state.announce();
+        self.gate.announce(&mut state);
     }
 }
 
@@ -132,6 +168,7 @@ impl From<Refusal> for Failure {
                 "messages",
                 format!("have images that need more than a worker's {available} for them"),
             ),
+            Refusal::RateLimited { tokens_per_minute, wait } => Self::RateLimited { tokens_per_minute, wait },
             Refusal::NoMemory { needed, available } => {
                 Self::OutOfMemory(Shortfall { needed_bytes: needed.0, available_bytes: available.0 })
             }

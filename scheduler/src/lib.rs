@@ -1,8 +1,11 @@
 //! The Plimsoll scheduler, and the command line around it. It never links libtorch.
 
+// Public only for its benchmark.
+#[doc(hidden)]
+pub mod admission;
 pub mod cli;
 
-mod admission;
+mod access;
 mod api;
 mod fleet;
 mod gate;

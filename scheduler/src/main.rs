@@ -6,6 +6,8 @@ use clap::Parser;
 use plimsoll::cli::Cli;
 
 fn main() -> ExitCode {
-    plimsoll_telemetry::start_logs();
-    plimsoll_telemetry::exit_code(Cli::parse().run())
+    let cli = Cli::parse();
+    let logs = cli.logs;
+    logs.start();
+    plimsoll_telemetry::exit_code(cli.run(), logs)
 }

@@ -10,16 +10,21 @@ use plimsoll_plan::{
     budget::{Budget, Hold},
     units::{Bytes, Tokens},
 };
-use plimsoll_proto::{Failure, v1::GetStatusResponse};
+use plimsoll_proto::{
+    Failure,
+    v1::{GetStatusResponse, ModelStatus},
+};
 use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
 
 use crate::{
-    admission::{Demand, Refusal},
+    access::{Access, Caller},
+    admission::{Arrival, Demand, Prefixes, Refusal},
     fleet::Fleet,
     gate::Gate,
-    measures::Tally,
+    measures::Record,
     request::{CheckedSettings, Images, Input, Lane, Model, Prompt, Request, Threads, Trials, check_batch},
-    stream::{Event, Relay, Task},
+    stream::{Event, Relay, Rules, Task},
 };
 
 /// `Tokenize` is not bound by the context, but it must be by something.
@@ -54,99 +59,117 @@ pub enum Verdict {
 
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
+    pub access: Access,
     pub threads: Threads,
     /// For large requests while they arrive, and for images until their requests end.
     pub in_flight: Budget,
+    /// Requests to generate, until their last event has been read.
+    pub unfinished: TaskTracker,
+    pub rules: Rules,
     trials: Trials,
     gate: Arc<Gate>,
-    stall_timeout: Duration,
 }
 
 impl Scheduler {
-    pub fn new(max_queue: usize, in_flight: Bytes, stall_timeout: Duration) -> Self {
-        let gate = Arc::new(Gate::new(max_queue));
+    /// `silence` is how long a worker may send no report.
+    pub fn new(access: Access, rules: Rules, max_queue: usize, in_flight: Bytes, silence: Duration) -> Self {
+        let gate = Gate::open(max_queue, rules.stall_timeout);
         Self {
-            fleet: Arc::new(Fleet::new(Arc::clone(&gate))),
-            gate,
+            fleet: Arc::new(Fleet::new(Arc::clone(&gate), silence)),
+            access,
             threads: Threads::new(max_queue),
             in_flight: Budget::new(in_flight),
+            unfinished: TaskTracker::new(),
+            rules,
             trials: Trials::new(),
-            stall_timeout,
+            gate,
         }
     }
 
-    /// `request` is an error if its API could not read it, which is counted like any other refusal.
+    /// Lets all of a request's prompts in, or none. `request` is an error if its API could not read it, which is
+    /// counted like any other refusal.
     pub async fn generate(
         &self,
+        caller: Caller,
         request: Result<Request, Failure>,
         deadline: Option<Instant>,
     ) -> Result<Generation, Failure> {
-        let tally = Tally::open();
-        let admitted = async { self.admit(request?, deadline).await }.await;
-        match &admitted {
-            Ok(_) => tally.hand_over(),
-            Err(failure) => tally.close(Err(failure)),
-        }
-        admitted
-    }
+        let (mut record, counted) = (Record::open(caller.clone(), Instant::now()), self.unfinished.token());
+        let is_chat = request.as_ref().is_ok_and(|request| matches!(request.inputs[..], [Input::Chat(_)]));
+        let admit = async {
+            let request = request?;
+            let model = self.fleet.model(&request.model)?;
+            record.is_for(model.name(), is_chat);
+            let (task, prompts, files) = self.prepare(model, request).await?;
+            let enter = |prompt: &Prompt| {
+                self.gate.enter(arrival(&caller, &task.model, &task.settings, prompt.demand(), &prompt.ids))
+            };
+            let tickets = prompts.iter().map(enter).collect::<Result<Vec<_>, _>>()?;
+            Ok((Arc::new(task), prompts, tickets, files))
+        };
+        let admitted: Result<_, Failure> = admit.await;
+        let (task, prompts, tickets, mut files) =
+            admitted.inspect_err(|failure| record.close(Err(failure)))?;
 
-    /// Lets all of a request's prompts in, or none.
-    async fn admit(&self, request: Request, deadline: Option<Instant>) -> Result<Generation, Failure> {
-        let arrived = Instant::now();
-        let (task, prompts) = self.prepare(request).await?;
-        let enter = |prompt: &Prompt| self.gate.enter(prompt.demand());
-        let tickets = prompts.iter().map(enter).collect::<Result<Vec<_>, _>>()?;
-
-        let (choices, task) = (prompts.len() * task.settings.choices(), Arc::new(task));
+        let (choices, arrived, mut first) =
+            (prompts.len() * task.settings.choices(), record.arrived, Some(record));
         let relays = prompts.into_iter().zip(tickets).enumerate().map(|(index, (prompt, ticket))| {
+            let mut record = first.take().unwrap_or_else(|| Record::open(caller.clone(), arrived));
+            record.is_for(task.model.name(), is_chat);
             let relay = Relay {
                 fleet: Arc::clone(&self.fleet),
                 task: Arc::clone(&task),
+                _files: files.split_off(prompt.images.file_bytes()),
                 prompt,
                 first_choice: index * task.settings.choices(),
                 sampling: task.settings.sampling(rand::random()),
-                arrived,
+                record,
                 deadline,
-                stall_timeout: self.stall_timeout,
+                rules: self.rules.clone(),
             };
             relay.spawn(ticket).boxed()
         });
-        let events = stream::unfold(Some(stream::select_all(relays)), async |relays| {
-            let mut relays = relays?;
-            let event = relays.next().await?;
-            let rest = event.is_ok().then_some(relays);
-            Some((event, rest))
-        });
+        let events =
+            stream::unfold((Some(stream::select_all(relays)), counted), async |(relays, counted)| {
+                let mut relays = relays?;
+                let event = relays.next().await?;
+                let rest = event.is_ok().then_some(relays);
+                Some((event, (rest, counted)))
+            });
         Ok(Generation { choices, task, events: events.boxed() })
     }
 
     /// Takes every step that [`generate`](Self::generate) takes for one input, but only rehearses admission.
-    pub async fn estimate(&self, request: Request) -> Result<Estimate, Failure> {
-        let model = self.model(&request.model)?;
+    pub async fn estimate(&self, caller: &Caller, request: Request) -> Result<Estimate, Failure> {
+        let model = self.fleet.model(&request.model)?;
         let (settings, inputs) = (request.settings.clone().check(&model)?, request.inputs.clone());
-        let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
-        let read = move || inputs.first().map_or(Ok(Images::default()), |input| model.images(input));
+        let (lane, reader) = (Lane::for_text(inputs.iter().map(Input::size).sum()), Arc::clone(&model));
+        let read = move || inputs.first().map_or(Ok(Images::default()), |input| reader.images(input));
         let images = self.threads.run(lane, read).await?;
-        let (prompt, refused) = match self.prepare(request).await {
-            Ok((_, prompts)) => (prompts.iter().map(|prompt| Tokens(prompt.ids.len())).sum(), None),
+        let (prompt, ids) = match self.prepare(Arc::clone(&model), request).await {
+            Ok((_, prompts, _)) => {
+                let ids: Vec<_> = prompts.into_iter().flat_map(|prompt| prompt.ids).collect();
+                (Tokens(ids.len()), Ok(ids))
+            }
             Err(failure @ Failure::ContextLengthExceeded { prompt_tokens, .. }) => {
-                (Tokens(prompt_tokens), Some(failure))
+                (Tokens(prompt_tokens), Err(failure))
             }
             Err(failure @ (Failure::InvalidImage { .. } | Failure::TooManyBytes { .. })) => {
-                (images.tokens(), Some(failure))
+                (images.tokens(), Err(failure))
             }
             Err(failure) => return Err(failure),
         };
         let demand = Demand::of_prompt(prompt).with_images(images.host_bytes());
-        let (rehearsal, largest, waiting) = self
-            .gate
-            .read(|admission| (admission.rehearse(demand), admission.largest(), admission.waiting()));
-        let capacity = rehearsal.ok().flatten().or(largest).ok_or(Failure::NoWorker)?;
+        let rehearsal =
+            ids.and_then(|ids| self.gate.rehearse(&arrival(caller, &model, &settings, demand, &ids)));
+        let (largest, load) =
+            self.gate.read(|admission| (admission.largest(model.id), admission.load(model.id)));
+        let capacity = rehearsal.clone().ok().flatten().or(largest).ok_or(Failure::NoWorker)?;
         let max_tokens = settings.max_tokens(prompt, capacity.max_context);
         // The last token is never fed back, so it needs no room for another.
         let at_the_end = Demand { tokens: prompt + max_tokens.saturating_sub(Tokens(1)), ..demand };
         Ok(Estimate {
-            verdict: match refused.map_or(rehearsal.map_err(Failure::from), Err) {
+            verdict: match rehearsal {
                 Ok(Some(_)) => Verdict::RunsNow,
                 Ok(None) => Verdict::Waits,
                 Err(failure) => Verdict::Refused(failure),
@@ -156,14 +179,14 @@ impl Scheduler {
             max_context: capacity.max_context,
             admission_bytes: capacity.bytes_to_run(demand, settings.choices()),
             max_bytes: capacity.bytes_to_run(at_the_end, settings.choices()),
-            waiting,
+            waiting: load.waiting,
             image_workspace: capacity.tile_workspace * usize::from(!images.list().is_empty()),
             images,
         })
     }
 
     pub async fn tokenize(&self, model: &str, input: Input) -> Result<Vec<u32>, Failure> {
-        let (model, lane) = (self.model(model)?, Lane::for_text(input.size()));
+        let (model, lane) = (self.fleet.model(model)?, Lane::for_text(input.size()));
         let files = self.hold(input.image_bytes())?;
         let work = move || {
             let _files = files;
@@ -176,24 +199,53 @@ impl Scheduler {
         self.threads.run(lane, work).await
     }
 
+    /// One for each name.
+    pub fn models(&self) -> Vec<ModelStatus> {
+        let describe = |versions: &[Arc<Model>]| {
+            let mut status = ModelStatus::default();
+            for model in versions {
+                let (load, largest) =
+                    self.gate.read(|admission| (admission.load(model.id), admission.largest(model.id)));
+                model.name().clone_into(&mut status.name);
+                status.workers_ready += load.workers as u32;
+                status.requests_waiting += load.waiting as u32;
+                status.requests_running += load.running as u32;
+                status.max_context_tokens =
+                    status.max_context_tokens.max(largest.map_or(0, |worker| worker.max_context.0 as u32));
+            }
+            status
+        };
+        self.fleet.catalog.models().chunk_by(|one, next| one.name() == next.name()).map(describe).collect()
+    }
+
     pub fn status(&self) -> GetStatusResponse {
-        let (waiting, running) = self.gate.read(|admission| (admission.waiting(), admission.running()));
-        let workers = self.fleet.statuses();
+        let (load, models, workers) =
+            (self.gate.read(|admission| admission.total()), self.models(), self.fleet.statuses());
+        let draining = self.fleet.is_draining();
         GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            model: self.fleet.model().map(|model| model.name().to_owned()).unwrap_or_default(),
-            ready: workers.iter().any(|worker| worker.ready),
-            requests_waiting: waiting as u32,
-            requests_running: running as u32,
+            model: if let [only] = &models[..] { only.name.clone() } else { String::new() },
+            ready: !draining && workers.iter().any(|worker| worker.ready),
+            requests_waiting: load.waiting as u32,
+            requests_running: load.running as u32,
             workers,
             bytes_in_flight: self.in_flight.used().0,
             max_bytes_in_flight: self.in_flight.limit().0,
+            models,
+            draining,
         }
     }
 
-    async fn prepare(&self, request: Request) -> Result<(Task, Vec<Prompt>), Failure> {
-        let Request { model, inputs, settings, constraint } = request;
-        let (model, gate) = (self.model(&model)?, Arc::clone(&self.gate));
+    /// The hold is for the files of the prompts' images.
+    async fn prepare(
+        &self,
+        model: Arc<Model>,
+        request: Request,
+    ) -> Result<(Task, Vec<Prompt>, Hold), Failure> {
+        if self.fleet.is_draining() {
+            return Err(Failure::Draining);
+        }
+        let (Request { inputs, settings, constraint, .. }, gate) = (request, Arc::clone(&self.gate));
         let settings = settings.check(&model)?;
         let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
         let files = self.hold(inputs.iter().map(Input::image_bytes).sum())?;
@@ -207,38 +259,44 @@ impl Scheduler {
             let prompts = inputs.iter().enumerate().map(prompt).collect::<Result<Vec<_>, _>>()?;
             check_batch(&prompts, &settings)?;
             let form = model.form(&inputs, constraint.as_ref())?;
-            Ok((Task { model, settings, form, sending: Default::default(), _files: files }, prompts))
+            Ok((Task { model, settings, form, sending: Default::default() }, prompts, files))
         };
-        let (task, prompts) = self.threads.run(lane, work).await?;
+        let (task, prompts, files) = self.threads.run(lane, work).await?;
         if let Some(grammar) = &task.form.grammar {
             let _place = self.threads.place()?;
             self.trials.check(grammar).await?;
         }
-        Ok((task, prompts))
+        Ok((task, prompts, files))
     }
 
     fn hold(&self, bytes: Bytes) -> Result<Hold, Failure> {
         self.in_flight.take(bytes).ok_or(Failure::TooManyBytes { limit: self.in_flight.limit().0 })
     }
+}
 
-    /// The model that is served under `name`, which may be empty.
-    pub fn model(&self, name: &str) -> Result<Arc<Model>, Failure> {
-        let model = self.fleet.model().ok_or(Failure::NoWorker)?;
-        if name.is_empty() || name == model.name() {
-            return Ok(model);
-        }
-        Err(Failure::ModelNotFound {
-            asked: name.chars().take(200).collect(),
-            served: model.name().to_owned(),
-        })
+fn arrival(
+    caller: &Caller,
+    model: &Model,
+    settings: &CheckedSettings,
+    demand: Demand,
+    ids: &[u32],
+) -> Arrival {
+    let (tenant, priority) = (&caller.tenant, settings.priority());
+    Arrival {
+        model: model.id,
+        tenant: tenant.id,
+        terms: tenant.terms,
+        priority,
+        demand,
+        prefixes: Prefixes::of(&tenant.scope, ids),
     }
 }
 
 fn prompt(model: &Model, gate: &Gate, input: &Input, settings: &CheckedSettings) -> Result<Prompt, Failure> {
     let images = model.images(input)?;
     let fits = |tokens, host_bytes| {
-        let checked =
-            gate.read(|admission| admission.check(Demand::of_prompt(tokens).with_images(host_bytes)));
+        let checked = gate
+            .read(|admission| admission.check(model.id, Demand::of_prompt(tokens).with_images(host_bytes)));
         checked.map_err(|refusal| match refusal {
             Refusal::ImagesTooLarge { available } => images.too_costly(available),
             other => Failure::from(other).with_image_tokens(images.tokens().0.min(tokens.0)),

@@ -59,19 +59,17 @@ async fn chat_remembers_the_conversation_until_it_is_cleared() {
 async fn status_and_bench_report_on_the_server() {
     let server = Server::serve(tiny(), "--model-name tiny").await;
     let status = run(&server, "status", "").unwrap();
-    assert!(status.starts_with("tiny: 0 running, 0 waiting\n\nworker 0: cpu, bf16, backend cpu"), "{status}");
+    assert!(
+        status.starts_with("tiny: 0 running, 0 waiting\n\nworker 0: tiny on cpu, bf16, backend cpu"),
+        "{status}"
+    );
 
     let rows =
         run(&server, "bench --json --streams 1,3 --runs 2 --prompt-tokens 5 --output-tokens 4", "").unwrap();
     let rows: Vec<Value> = rows.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(rows.iter().map(|row| row["streams"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 3]);
     // A warm-up, and then two runs of one and three streams.
-    assert!(
-        server
-            .http("/metrics")
-            .1
-            .contains(&format!("plimsoll_generated_tokens_total {}\n", 4 * (1 + 2 * (1 + 3))))
-    );
+    assert_eq!(server.metric("plimsoll_generated_tokens_total"), f64::from(4 * (1 + 2 * (1 + 3))));
 }
 
 #[tokio::test]

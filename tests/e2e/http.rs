@@ -168,7 +168,7 @@ async fn a_full_queue_is_a_429_and_a_client_that_hangs_up_frees_its_place() {
 #[tokio::test]
 async fn a_stream_that_fails_ends_with_one_error_and_never_with_done() {
     let folder = endless();
-    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
+    let server = Server::serve(&folder, "--kv-cache-tokens 1000000 --max-replays 0").await;
     let response =
         server.post(TEXT, json!({"prompt": ["a", "b"], "n": 2, "ignore_eos": true, "stream": true})).await;
     assert_eq!(response.headers()["content-type"], "text/event-stream");

@@ -101,7 +101,7 @@ async fn what_can_never_fit_is_refused_at_once_with_the_numbers() {
 #[tokio::test]
 async fn requests_take_turns_in_a_workers_memory_for_images() {
     let server = Server::serve(fixture("models/llava"), "--image-memory 32MiB").await;
-    let requests = Vec::from_iter((0..12).map(|index| showing([blank_png(2000, 1000 + index)], "?", 20)));
+    let requests = Vec::from_iter((0..12).map(|index| showing([blank_png(2000, 2000 + index)], "?", 20)));
     assert!(estimate(&server, &requests[0]).await.image_host_bytes > 16 * MIB);
     assert!(
         join_all(requests.into_iter().map(|request| server.generate(request)))

@@ -96,7 +96,26 @@ async fn a_burst_of_cancellations_harms_no_other_stream() {
         status.requests_running + status.requests_waiting <= 1
     };
     assert_eq!(server.until("only the neighbour is left", alone).await.requests_running, 1);
-    assert!(!server.http("/metrics").1.contains("worker_lost"));
+    assert_eq!(server.metric("plimsoll_resumes_total"), 0.0);
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_at_any_moment_is_counted_and_freed_once() {
+    let folder = endless();
+    let server = Server::serve(&folder, "--kv-cache-tokens 200000").await;
+    let in_prefill = GenerateRequest { token_ids: vec![7; 150_000], ..request("", 1) };
+    for (request, events_read) in [(in_prefill, 1), (endless_request(), 3), (request("Hi", 1), 2)] {
+        let mut events = server.open(request).await.unwrap();
+        for _ in 0..events_read {
+            events.message().await.unwrap().unwrap();
+        }
+        drop(events);
+        server.assert_clean().await;
+    }
+    // The last had ended before it left, and each check that all is clean is one more.
+    let counts = ["{outcome=\"cancelled\"}", ""]
+        .map(|label| server.metric(&format!("plimsoll_requests_total{label}")));
+    assert_eq!(counts, [2.0, 6.0]);
 }
 
 #[tokio::test]

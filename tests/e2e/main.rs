@@ -1,9 +1,13 @@
 //! Plimsoll from the outside: real processes, real sockets.
 #![cfg(test)]
 
+mod access;
+mod chaos;
 mod choices;
 mod command_line;
+mod drain;
 mod endpoints;
+mod fairness;
 mod gpt2;
 mod http;
 mod hub;
@@ -15,16 +19,20 @@ mod memory;
 mod offload;
 mod processes;
 mod requests;
+mod resume;
 mod small_card;
 mod smollm2;
 mod smolvlm;
 mod soak;
+mod telemetry;
 mod text;
+mod tls;
 
 use std::path::Path;
 
 use plimsoll_proto::v1::{Constraint, GenerateRequest, constraint::Kind};
 use plimsoll_tests::{Process, Server, command};
+use tempfile::NamedTempFile;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -61,8 +69,19 @@ async fn worker(model: &Path, flags: &str) -> (Process, String) {
     (process, format!("127.0.0.1:{port}"))
 }
 
+/// Flags may follow the addresses.
 async fn scheduler(workers: &str) -> Server {
     Server::start(&mut command(&format!("plimsoll scheduler --workers {workers}"))).await
+}
+
+/// `plimsoll serve` on the CPU with this file of keys, called with the key `sk-a`.
+async fn keyed(model: &Path, keys: &str, flags: &str) -> (Server, NamedTempFile) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, keys).unwrap();
+    let mut serve =
+        command(&format!("plimsoll serve --device cpu --api-keys {} {flags}", file.path().display()));
+    let server = Server::start(serve.env("PLIMSOLL_LOG", "trace").arg("--model").arg(model)).await;
+    (Server { key: Some("sk-a".to_owned()), ..server }.ready().await, file)
 }
 
 #[track_caller]

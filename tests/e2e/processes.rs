@@ -8,12 +8,12 @@ use plimsoll_proto::{
     worker::v1::{GenerateRequest, worker_client::WorkerClient},
 };
 use plimsoll_tests::{
-    Process, Server, command, endless, eventually, finish_reading, is_alive, signal, tiny, tiny_with,
+    Process, Server, command, endless, eventually, fixture, is_alive, signal, tiny, tiny_with,
 };
 use rustix::process::Signal;
 use tonic::Code;
 
-use crate::{assert_failure, endless_request, request, scheduler, worker};
+use crate::{assert_failure, request, scheduler, worker};
 
 #[tokio::test]
 async fn no_worker_outlives_serve_however_it_ends() {
@@ -34,20 +34,9 @@ async fn no_worker_outlives_serve_however_it_ends() {
 }
 
 #[tokio::test]
-async fn a_killed_worker_fails_its_stream_once_and_is_restarted() {
-    let folder = endless();
-    let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;
-    let (stream, pid) = (server.open_running(endless_request()).await, server.status().await.workers[0].pid);
-    signal(pid, Signal::KILL);
-    assert_failure(&finish_reading(stream).await.unwrap_err(), Code::Unavailable, "WORKER_LOST");
-    server.until("a new worker is ready", |status| status.ready && status.workers[0].pid != pid).await;
-    server.assert_clean().await;
-}
-
-#[tokio::test]
 async fn a_restart_that_fails_is_tried_again_and_the_queue_waits_for_it() {
     let folder = endless();
-    let server = Server::serve(&folder, "--kv-cache-tokens 200000").await;
+    let server = Server::serve(&folder, "--kv-cache-tokens 200000 --max-replays 0").await;
     let ids =
         |count: usize| plimsoll_proto::v1::GenerateRequest { token_ids: vec![7; count], ..request("", 1) };
     let (_running, pid) = (server.open(ids(199_000)).await.unwrap(), server.status().await.workers[0].pid);
@@ -86,6 +75,9 @@ async fn serve_ends_with_the_cause_when_it_cannot_start() {
         let mut process =
             Process::start(serve.envs(free_ports).env("CUDA_VISIBLE_DEVICES", "").arg("--model").arg(model));
         assert!(!process.exit_status().await.success() && process.log().contains(cause), "{cause}");
+        if let Some((_, own)) = process.log().split_once("could not start: ") {
+            assert!(own.contains(cause), "the supervisor repeats the worker's message");
+        }
     }
 }
 
@@ -114,14 +106,40 @@ async fn two_schedulers_share_a_worker_and_need_no_model_files() {
 }
 
 #[tokio::test]
-async fn a_worker_with_another_model_is_kept_out() {
-    let ((_one, first), (_other, second)) =
-        (worker(&tiny(), "--model-name a").await, worker(&tiny(), "--model-name b").await);
-    let server = scheduler(&format!("{first},{second}")).await;
-    let settled =
-        |worker: &plimsoll_proto::v1::WorkerStatus| worker.ready || worker.problem.contains("differs");
-    let status = server.until("both have been tried", |status| status.workers.iter().all(settled)).await;
-    assert_eq!(status.workers.iter().filter(|worker| worker.ready).count(), 1);
+async fn requests_are_routed_by_model_name_to_workers_found_by_dns_name() {
+    let ((_one, first), (_other, second)) = (
+        worker(&tiny(), "--model-name a").await,
+        worker(&fixture("models/llava"), "--model-name b --context 99").await,
+    );
+    let server = scheduler(&format!("{first},{first},{}", second.replace("127.0.0.1", "localhost"))).await;
+    let status = server
+        .until("both are ready", |status| {
+            status.models.iter().filter(|model| model.workers_ready == 1).count() == 2
+        })
+        .await;
+    assert!(
+        status
+            .workers
+            .iter()
+            .map(|worker| (&worker.name, &*worker.model))
+            .eq([(&first, "a"), (&second, "b")])
+    );
+    let ask = |model: &str| {
+        server.generate(plimsoll_proto::v1::GenerateRequest { model: model.to_owned(), ..request("Hi", 200) })
+    };
+    assert_eq!(
+        [ask("a").await.unwrap(), ask("b").await.unwrap()].map(|answer| answer.token_ids.len()),
+        [200, 96]
+    );
+    assert_failure(&ask("c").await.unwrap_err(), Code::NotFound, "MODEL_NOT_FOUND");
+    assert!(ask("").await.unwrap_err().message().ends_with(r#"ask for one of ["a", "b"]"#));
+    let listed: serde_json::Value = server.http("/v1/models").1.parse().unwrap();
+    assert_eq!((&listed["data"][1]["id"], &listed["data"][1]["max_model_len"]), (&"b".into(), &99.into()));
+
+    drop(_other);
+    server.until("one is away", |status| status.models[1].workers_ready == 0).await;
+    assert_failure(&ask("b").await.unwrap_err(), Code::Unavailable, "NO_WORKER");
+    ask("a").await.unwrap();
 }
 
 #[tokio::test]

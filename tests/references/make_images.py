@@ -82,6 +82,12 @@ def deep_png(image: Image.Image, colour_type: int) -> bytes:
     return raw_png([row.tobytes() for row in samples], 16, colour_type, False)
 
 
+def with_late_exif(data: bytes) -> bytes:
+    """Some writers put the chunk after the pixels, and begin it as a JPEG's segment begins."""
+    body = b"eXIf" + turned(6).tobytes()
+    return data[:-12] + struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) + data[-12:]
+
+
 def pngs() -> dict[str, bytes]:
     pixels = np.asarray(SCENE)
     passes = [row.tobytes() for left, top, across, down in ADAM7 for row in pixels[top::down, left::across]]
@@ -99,6 +105,8 @@ def pngs() -> dict[str, bytes]:
         "rgba_16.png": deep_png(TRANSLUCENT, 6),
         "interlaced.png": raw_png(passes, 8, 2, True),
         "rotated.png": encode(SCENE, "PNG", exif=turned(6)),
+        "rotated_late.png": with_late_exif(encode(SCENE, "PNG")),
+        "no_end.png": encode(SCENE, "PNG")[:-12],
         "animated.png": encode(SCENE, "PNG", **ANIMATED),
     }
 
@@ -214,6 +222,7 @@ def main() -> None:
     shutil.rmtree(FORMATS, ignore_errors=True)
     FORMATS.mkdir(parents=True)
     files = pngs() | jpegs() | others()
+    files["small_screen.gif"] = files["plain.gif"][:6] + struct.pack("<2H", 1, 0) + files["plain.gif"][10:]
     names: dict[bytes, str] = {}
     cases = []
     for name, data in files.items():

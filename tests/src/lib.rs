@@ -1,9 +1,12 @@
 //! Starts the real binaries, which `make test` has built, and talks to them as a client would.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "this is test code")]
 
+mod certificates;
+mod collector;
 mod neighbour;
 mod pictures;
 mod process;
+mod proxy;
 mod random_gptq;
 mod server;
 
@@ -13,9 +16,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use certificates::Authority;
+pub use collector::{Collector, ReceivedSpan};
 pub use neighbour::Neighbour;
 pub use pictures::{as_json, blank_png, picture, showing};
 pub use process::{Process, command, is_alive, peak_resident_kib, resident_kib, signal};
+pub use proxy::Proxy;
 pub use random_gptq::{random_gptq, random_llava};
 pub use server::{Generation, Server, agent, finish_reading};
 use tempfile::TempDir;

@@ -17,7 +17,9 @@ pub fn command(words: &str) -> Command {
     let mut words = words.split_whitespace();
     let profile = env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
     let mut command = Command::new(profile.join(words.next().unwrap()));
-    for (name, _) in env::vars().filter(|(name, _)| name.starts_with("PLIMSOLL_")) {
+    for (name, _) in
+        env::vars().filter(|(name, _)| name.starts_with("PLIMSOLL_") || name.starts_with("OTEL_"))
+    {
         command.env_remove(name);
     }
     // Cargo sets the library path; users do not. Tests share the cores, so each worker gets one.

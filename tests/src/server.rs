@@ -2,20 +2,25 @@
 
 use std::{io::BufReader, path::Path, process::Command, time::Instant};
 
+use plimsoll_net::Authorize;
 use plimsoll_proto::v1::{
     Finish, GenerateRequest, GenerateResponse, GetStatusRequest, GetStatusResponse, Start,
     generate_response::Event, inference_client::InferenceClient,
 };
-use tonic::{IntoRequest, Status, Streaming, transport::Channel};
+use tonic::{IntoRequest, Status, Streaming, service::interceptor::InterceptedService, transport::Channel};
 use ureq::{Agent, Body, http::Response};
 
 use crate::{Process, command, eventually};
+
+pub type Client = InferenceClient<InterceptedService<Channel, Authorize>>;
 
 pub struct Server {
     pub process: Process,
     pub grpc_addr: String,
     pub channel: Channel,
     pub http_addr: String,
+    /// What every call carries, if anything.
+    pub key: Option<String>,
 }
 
 /// A stream that ended well.
@@ -43,8 +48,10 @@ impl Server {
         let process = Process::start(command.args(["--grpc-addr=127.0.0.1:0", "--http-addr=127.0.0.1:0"]));
         let addresses = process.logged("listening for gRPC on ").await;
         let (grpc, http) = addresses.split_once(" and for HTTP on ").unwrap();
+        // In a JSON log, more follows.
+        let http = http.split('"').next().unwrap();
         let channel = Channel::from_shared(format!("http://{grpc}")).unwrap().connect_lazy();
-        Self { process, grpc_addr: grpc.to_owned(), channel, http_addr: http.to_owned() }
+        Self { process, grpc_addr: grpc.to_owned(), channel, http_addr: http.to_owned(), key: None }
     }
 
     pub async fn ready(self) -> Self {
@@ -55,8 +62,22 @@ impl Server {
         self
     }
 
-    pub fn client(&self) -> InferenceClient<Channel> {
-        InferenceClient::new(self.channel.clone())
+    pub fn client(&self) -> Client {
+        self.client_with(self.key.as_deref())
+    }
+
+    pub fn client_with(&self, key: Option<&str>) -> Client {
+        InferenceClient::with_interceptor(
+            self.channel.clone(),
+            Authorize::new(key.map(|key| key.parse().unwrap()).as_ref()),
+        )
+    }
+
+    /// The sum of the series whose names and labels begin so.
+    pub fn metric(&self, start: &str) -> f64 {
+        let metrics = self.http("/metrics").1;
+        let lines = metrics.lines().filter(|line| line.starts_with(start));
+        lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
     }
 
     pub async fn status(&self) -> GetStatusResponse {
@@ -112,14 +133,20 @@ impl Server {
 
     /// The code and body of a GET.
     pub fn http(&self, path: &str) -> (u16, String) {
-        let mut response = agent().get(format!("http://{}{path}", self.http_addr)).call().unwrap();
+        let call = agent().get(format!("http://{}{path}", self.http_addr));
+        let mut response =
+            self.key.iter().fold(call, |call, key| call.header("x-api-key", key)).call().unwrap();
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
 
     /// Posts a body with no content type. The response's own body has not been read.
     pub async fn post(&self, path: &str, body: impl ToString) -> Response<Body> {
         let (url, body) = (format!("http://{}{path}", self.http_addr), body.to_string().into_bytes());
-        tokio::task::spawn_blocking(move || agent().post(url).send(body).unwrap()).await.unwrap()
+        let call = self
+            .key
+            .iter()
+            .fold(agent().post(url), |call, key| call.header("authorization", format!("Bearer {key}")));
+        tokio::task::spawn_blocking(move || call.send(body).unwrap()).await.unwrap()
     }
 
     /// The code and JSON of the answer to a [post](Self::post).
@@ -134,7 +161,7 @@ pub fn agent() -> Agent {
     Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent()
 }
 
-/// Reads the rest of a stream that has started.
+/// Reads the rest of a stream.
 pub async fn finish_reading(mut events: Streaming<GenerateResponse>) -> Result<Generation, Status> {
     let mut generation = Generation::default();
     loop {
@@ -148,6 +175,7 @@ pub async fn finish_reading(mut events: Streaming<GenerateResponse>) -> Result<G
                 assert_eq!(events.message().await?, None);
                 return Ok(Generation { finish, ended: Some(Instant::now()), ..generation });
             }
+            Some(Event::Start(start)) => generation.start = start,
             other => panic!("{other:?} in mid-stream"),
         }
     }

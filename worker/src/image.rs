@@ -21,7 +21,7 @@ pub type Digest = [u8; 32];
 pub struct Image {
     digest: Digest,
     tiles: Vec<Mutex<State>>,
-    _memory: Hold,
+    pub(crate) memory: Hold,
 }
 
 enum State {
@@ -32,11 +32,7 @@ enum State {
 
 impl Image {
     pub fn new(digest: Digest, tiles: Vec<Pixels>, memory: Hold) -> Self {
-        Self {
-            digest,
-            tiles: tiles.into_iter().map(State::Pixels).map(Mutex::new).collect(),
-            _memory: memory,
-        }
+        Self { digest, tiles: tiles.into_iter().map(State::Pixels).map(Mutex::new).collect(), memory }
     }
 
     /// Its tiles, at these places in a sequence.

@@ -11,6 +11,7 @@ pub mod weights;
 
 mod error;
 mod model;
+mod pulse;
 mod scalar;
 
 pub use error::{Error, Result};

@@ -3,26 +3,31 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
-    sync::{Arc, mpsc},
-    time::Instant,
+    sync::mpsc,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, Subcommand};
+use plimsoll_net::{Port, Secret, TlsOptions};
 use plimsoll_plan::{
     device::DeviceChoice,
     headers::Headers,
-    options::{EngineOptions, ModelOptions, PlanOptions},
+    options::{EngineOptions, ModelOptions, PlanOptions, duration},
     source,
     text::TextFiles,
 };
+use plimsoll_telemetry::{LogOptions, traces};
 use plimsoll_worker::{
     device::{self, Device},
     engine::{Engine, runner::Runner, start},
-    service::{Identity, Service},
+    service::{Identity, Service, Timeouts},
 };
 use rustix::process::{self, Pid, Signal};
-use tokio::{net::TcpListener, sync::watch};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{oneshot, watch},
+};
 
 /// Sequences that may wait for the next gap between steps. More are declined.
 const INBOX_SIZE: usize = 1024;
@@ -41,6 +46,14 @@ struct Args {
     #[arg(long, env = "PLIMSOLL_DEVICE", default_value = "auto")]
     device: DeviceChoice,
 
+    /// Take only schedulers that have the same secret. Set the variable: other users can see a flag
+    #[arg(long, env = "PLIMSOLL_WORKER_SECRET", value_name = "SECRET", hide_env_values = true)]
+    worker_secret: Option<String>,
+
+    /// After SIGTERM, exit within this time. Streams that have not ended by then go on elsewhere
+    #[arg(long, env = "PLIMSOLL_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "25s", value_parser = duration)]
+    drain_timeout: Duration,
+
     /// Only check, from config.json, that the model would fit the device
     #[arg(long, hide = true)]
     check: bool,
@@ -50,10 +63,16 @@ struct Args {
     parent: Option<i32>,
 
     #[command(flatten)]
+    logs: LogOptions,
+
+    #[command(flatten)]
     model: Option<ModelOptions>,
 
     #[command(flatten)]
     engine: EngineOptions,
+
+    #[command(flatten)]
+    tls: TlsOptions,
 
     #[command(subcommand)]
     command: Option<Command>,
@@ -69,8 +88,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    plimsoll_telemetry::start_logs();
-    plimsoll_telemetry::exit_code(run(Args::parse()))
+    let args = Args::parse();
+    let (logs, is_supervised) = (args.logs, args.parent.is_some());
+    logs.start();
+    let outcome = run(args);
+    if let Some(error) = outcome.as_ref().err().filter(|_| is_supervised) {
+        // The supervisor repeats it.
+        let _ = writeln!(io::stdout(), "error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    plimsoll_telemetry::exit_code(outcome, logs)
 }
 
 fn run(args: Args) -> Result<()> {
@@ -88,8 +115,20 @@ fn run(args: Args) -> Result<()> {
 
     // The network needs little, and the cores belong to the step loop.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let listener = runtime.block_on(TcpListener::bind(&args.listen));
-    let listener = listener.with_context(|| format!("cannot listen on {} (--listen)", args.listen))?;
+    let _context = runtime.enter();
+    traces::start("plimsoll-worker").map_err(|error| anyhow!("cannot send traces: {error}"))?;
+    let secret = Secret::from_flag("--worker-secret", args.worker_secret.as_deref())?;
+    let port = runtime.block_on(Port::bind(&args.listen, "--listen", args.tls.load("h2")?))?;
+    let address = port.address;
+    if port.is_public() && secret.is_none() && !args.tls.checks_clients() {
+        tracing::warn!(
+            "anyone who can reach {address} can use this worker; set --worker-secret or --tls-client-ca"
+        );
+    }
+    let (serve, loaded) = oneshot::channel();
+    let timeouts = Timeouts { step: args.engine.step_timeout, drain: args.drain_timeout };
+    runtime.spawn(live(loaded, port, secret, timeouts)?);
+
     let folder = runtime.block_on(source::locate_config(&model))?;
     if args.check || !Headers::are_in(&folder) {
         start::check_fit(&mut device, &folder, &args.engine.plan)?;
@@ -104,12 +143,39 @@ fn run(args: Args) -> Result<()> {
 
     let (inbox, jobs) = mpsc::sync_channel(INBOX_SIZE);
     let (publisher, reports) = watch::channel(None);
-    let service = Service { identity: Arc::new(Identity::new(model.name(), text, &runner)), inbox, reports };
-    writeln!(io::stdout(), "{}", listener.local_addr()?)?;
-    let server = runtime.spawn(service.serve(listener));
+    let _ = serve.send(Service::new(Identity::new(model.name(), text, &runner), inbox, reports));
+    writeln!(io::stdout(), "{address}")?;
     let engine = Engine::new(runner, &args.engine, Instant::now())?;
     engine.run(&jobs, |report| drop(publisher.send_replace(Some(report)))).context("the device failed")?;
-    Ok(runtime.block_on(server)??)
+    // The service has ended, and is about to end the process.
+    runtime.block_on(std::future::pending())
+}
+
+/// Serves once the model is loaded, and ends the process after SIGTERM or when the step thread is stuck.
+fn live(
+    loaded: oneshot::Receiver<Service>,
+    port: Port,
+    secret: Option<Secret>,
+    timeouts: Timeouts,
+) -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let life = async move {
+        let service = tokio::select! {
+            Ok(service) = loaded => service,
+            _ = terminate.recv() => return Ok(()),
+        };
+        service.serve(port, secret, timeouts, terminate.recv()).await
+    };
+    Ok(async move {
+        let outcome = tokio::select! {
+            outcome = life => outcome,
+            _ = interrupt.recv() => Ok(()),
+        };
+        let code = outcome.inspect_err(|error| tracing::error!("{error:#}")).is_err();
+        let _ = tokio::task::spawn_blocking(traces::finish).await;
+        // The step thread may be inside libtorch, whose destructors must not run beside it.
+        signal_hook::low_level::exit(code.into())
+    })
 }
 
 /// Has the kernel kill this process when its parent ends, however that happens.

@@ -2,87 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_plan::units::{Bytes, PageSize, Pages, Tokens};
+use plimsoll_plan::units::{Bytes, Pages, Tokens};
+
+use super::{Capacity, Demand, RequestId};
 
 /// A booking of room on a worker. It is never used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LeaseId(pub u64);
-
-/// What a request asks of a worker.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Demand {
-    /// The tokens that it has now.
-    pub tokens: Tokens,
-    /// The context that the worker must guarantee.
-    pub context: Tokens,
-    /// The first tokens, whose pages it can share with another choice of its request.
-    pub shared: Tokens,
-    /// The host memory for its images.
-    pub images: Bytes,
-    /// Another choice of its request holds those already.
-    pub shares_images: bool,
-}
-
-impl Demand {
-    /// A new request needs room for one token of output. Its limit is set by the worker that takes it.
-    pub fn of_prompt(tokens: Tokens) -> Self {
-        Self {
-            tokens,
-            context: tokens + Tokens(1),
-            shared: tokens.saturating_sub(Tokens(1)),
-            images: Bytes(0),
-            shares_images: true,
-        }
-    }
-
-    #[must_use]
-    pub fn with_images(self, images: Bytes) -> Self {
-        Self { images, ..self }
-    }
-
-    fn own_images(self) -> Bytes {
-        if self.shares_images { Bytes(0) } else { self.images }
-    }
-
-    /// The same, on a worker that runs no other choice of its request.
-    #[must_use]
-    pub fn alone(self) -> Self {
-        Self { shared: Tokens(0), shares_images: false, ..self }
-    }
-}
-
-/// What never changes about a worker.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Capacity {
-    pub page_size: PageSize,
-    pub page_bytes: Bytes,
-    pub max_context: Tokens,
-    /// Its host memory for images.
-    pub images: Bytes,
-    /// What encoding a tile takes of its planned workspace.
-    pub tile_workspace: Bytes,
-}
-
-impl Capacity {
-    pub fn allows(&self, demand: Demand) -> bool {
-        demand.context <= self.max_context && demand.images <= self.images
-    }
-
-    pub fn token_bytes(&self) -> Bytes {
-        Bytes(self.page_bytes.0 / self.page_size.get() as u64)
-    }
-
-    /// What `choices` sequences with this demand hold together.
-    pub fn bytes_to_run(&self, demand: Demand, choices: usize) -> Bytes {
-        self.page_bytes * (self.pages(demand.alone()) + self.pages(demand) * (choices - 1)).0
-    }
-
-    fn pages(&self, demand: Demand) -> Pages {
-        self.page_size
-            .pages_to_run(demand.tokens)
-            .saturating_sub(Pages(demand.shared.0 / self.page_size.get()))
-    }
-}
 
 /// A worker's room at one moment, with every lease that it held then already taken off.
 #[derive(Debug, Clone, Default)]
@@ -96,75 +22,130 @@ pub struct Report {
     pub leases: Vec<LeaseId>,
 }
 
-#[derive(Debug, Clone)]
-pub struct Ledger {
+/// What a worker has, or what a request takes of that.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Room {
+    pub pages: Pages,
+    pub sequences: usize,
+    pub images: Bytes,
+}
+
+impl Room {
+    pub fn for_request(demand: Demand, capacity: &Capacity) -> Self {
+        Self { pages: capacity.pages(demand), sequences: 1, images: demand.own_images() }
+    }
+
+    pub fn holds(self, other: Self) -> bool {
+        other.pages <= self.pages && other.sequences <= self.sequences && other.images <= self.images
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        let Self { pages, sequences, images } = self;
+        Self {
+            pages: pages + other.pages,
+            sequences: sequences + other.sequences,
+            images: images + other.images,
+        }
+    }
+
+    fn less(self, other: Self) -> Self {
+        Self {
+            pages: self.pages.saturating_sub(other.pages),
+            sequences: self.sequences.saturating_sub(other.sequences),
+            images: self.images.saturating_sub(other.images),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
     pub capacity: Capacity,
     report: Report,
+    /// This scheduler's requests on the worker.
+    requests: BTreeMap<LeaseId, RequestId>,
     /// Leases that no report has listed yet. Once one has, every later report accounts for it.
-    unseen: BTreeMap<LeaseId, (Pages, Bytes)>,
+    unseen: BTreeMap<LeaseId, Room>,
+    /// Their sum.
+    booked: Room,
     /// The worker has declined a lease since `report`, which therefore promises too much.
     doubted: bool,
+    pub suspect: Option<LeaseId>,
+    /// Leases that have been displaced, and that have not left its reports yet.
+    pub leaving: Vec<LeaseId>,
+    /// The tokens of all that has been placed on it, which is the clock by which its cached prefixes age.
+    pub placed: Tokens,
 }
 
 impl Ledger {
     pub fn new(capacity: Capacity, report: Report) -> Self {
-        Self { capacity, report, unseen: BTreeMap::new(), doubted: false }
+        let (requests, unseen, booked, leaving, placed) = Default::default();
+        Self { capacity, report, requests, unseen, booked, doubted: false, suspect: None, leaving, placed }
     }
 
     pub fn update(&mut self, report: Report) {
         if report.serial <= self.report.serial {
             return;
         }
-        for lease in &report.leases {
-            self.unseen.remove(lease);
-        }
-        self.report = report;
-        self.doubted = false;
+        report.leases.iter().for_each(|lease| self.unbook(*lease));
+        self.leaving.retain(|lease| report.leases.contains(lease) || self.requests.contains_key(lease));
+        (self.report, self.doubted) = (report, false);
+    }
+
+    pub fn usable_pages(&self) -> Pages {
+        self.report.usable_pages
     }
 
     /// Whether the request will fit once the worker's sequences have ended.
     pub fn could_run(&self, demand: Demand) -> bool {
-        self.capacity.allows(demand) && self.capacity.pages(demand.alone()) <= self.report.usable_pages
+        self.capacity.allows(demand) && self.capacity.pages(demand.alone()) <= self.usable_pages()
     }
 
-    pub fn has_room_for(&self, demand: Demand) -> bool {
-        !self.doubted
-            && self.unseen.len() < self.report.spare_sequences
-            && self.capacity.pages(demand) <= self.spare_pages()
-            && demand.own_images() <= self.spare_images()
+    /// Whether the request fits now, with this much more room.
+    pub fn has_room_for(&self, demand: Demand, freed: Room) -> bool {
+        self.could_run(demand)
+            && !(self.doubted || demand.suspect && self.suspect.is_some())
+            && self.spare().plus(freed).holds(Room::for_request(demand, &self.capacity))
     }
 
-    /// The sequences on the worker or on their way to it.
+    /// Its spare pages, if it can take another sequence.
+    pub fn opening(&self) -> Option<Pages> {
+        Some(self.spare()).filter(|spare| spare.sequences > 0 && !self.doubted).map(|spare| spare.pages)
+    }
+
+    /// The sequences on the worker or on their way to it, from all schedulers.
     pub fn load(&self) -> usize {
         self.report.leases.len() + self.unseen.len()
     }
 
-    pub fn spare_tokens(&self) -> Tokens {
-        self.capacity.page_size.tokens_in(self.spare_pages())
+    pub fn spare(&self) -> Room {
+        let Report { spare_pages: pages, spare_sequences: sequences, spare_images: images, .. } = self.report;
+        Room { pages, sequences, images }.less(self.booked)
     }
 
-    pub fn usable_bytes(&self) -> Bytes {
-        self.capacity.page_bytes * self.report.usable_pages.0
+    pub fn requests(&self) -> impl Iterator<Item = &RequestId> {
+        self.requests.values()
     }
 
-    pub fn book(&mut self, lease: LeaseId, demand: Demand) {
-        self.unseen.insert(lease, (self.capacity.pages(demand), demand.own_images()));
+    pub fn book(&mut self, lease: LeaseId, request: RequestId, demand: Demand) {
+        let room = Room::for_request(demand, &self.capacity);
+        self.requests.insert(lease, request);
+        self.unseen.insert(lease, room);
+        (self.booked, self.placed) = (self.booked.plus(room), self.placed + demand.tokens);
+        self.suspect = self.suspect.or(demand.suspect.then_some(lease));
     }
 
-    /// If a report has seen the lease, its pages come back with a later report.
+    /// If a report has seen the lease, its room comes back with a later report.
     pub fn release(&mut self, lease: LeaseId) {
-        self.unseen.remove(&lease);
+        self.requests.remove(&lease);
+        self.suspect.take_if(|suspect| *suspect == lease);
+        self.unbook(lease);
     }
 
     pub fn doubt(&mut self) {
         self.doubted = true;
     }
 
-    fn spare_pages(&self) -> Pages {
-        self.report.spare_pages.saturating_sub(self.unseen.values().map(|booked| booked.0).sum())
-    }
-
-    fn spare_images(&self) -> Bytes {
-        self.report.spare_images.saturating_sub(self.unseen.values().map(|booked| booked.1).sum())
+    fn unbook(&mut self, lease: LeaseId) {
+        self.booked = self.booked.less(self.unseen.remove(&lease).unwrap_or_default());
     }
 }

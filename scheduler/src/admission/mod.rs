@@ -1,38 +1,73 @@
-//! The queue, and the choice of worker. A state machine with no I/O, no clock and no wire types:
-//! tell it what happened, then ask it to [`decide`](Admission::decide).
+//! The queues, and the choice of worker. A state machine with no I/O, no clock and no wire types:
+//! tell it what happened, then ask it to [`decide`](Admission::decide). Times count from any fixed moment.
 
+mod affinity;
+mod demand;
+mod displacement;
 mod ledger;
+mod pool;
+mod queue;
+mod tenants;
 #[cfg(test)]
 mod tests;
+mod workers;
 
-use std::{cmp::Reverse, collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, time::Duration};
 
 use plimsoll_plan::units::{Bytes, Tokens};
 
-use self::ledger::Ledger;
-pub use self::ledger::{Capacity, Demand, LeaseId, Report};
+pub use self::{
+    affinity::Prefixes,
+    demand::{Capacity, Demand},
+    ledger::{LeaseId, Report},
+    tenants::{TenantId, Terms},
+};
+use self::{pool::Pool, tenants::Tenants};
+
+/// How often [`Admission::tick`] should be called.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// One name with one tokenizer, template and set of defaults. Each has its own workers and its own queue.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ModelId(pub u32);
 
 /// One choice of a request. Later requests have higher ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId {
     arrival: u64,
-    choice: usize,
-}
-
-impl RequestId {
-    fn siblings(self) -> RangeInclusive<Self> {
-        Self { choice: 0, ..self }..=Self { choice: usize::MAX, ..self }
-    }
+    choice: u32,
+    model: ModelId,
 }
 
 /// One connection to a worker. A worker that comes back gets a new id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct WorkerId(pub u64);
+pub struct WorkerId(pub ModelId, pub u64);
+
+/// A new request.
+#[derive(Debug, Clone)]
+pub struct Arrival {
+    pub model: ModelId,
+    pub tenant: TenantId,
+    pub terms: Terms,
+    /// Lower is sooner, among its tenant's requests.
+    pub priority: i32,
+    pub demand: Demand,
+    pub prefixes: Prefixes,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Placement {
     pub worker: WorkerId,
     pub lease: LeaseId,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Decision {
+    Placed(Placement),
+    /// It must leave its worker to make room for another, and [come back](Admission::returned).
+    Displaced(LeaseId),
+    /// No worker has been able to run it for all of the stall timeout.
+    Stalled(Refusal),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,165 +88,146 @@ pub enum Refusal {
     QueueFull {
         max_queue: usize,
     },
+    RateLimited {
+        tokens_per_minute: u64,
+        wait: Duration,
+    },
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub workers: usize,
+}
+
+/// What the pools of all models share.
+#[derive(Debug)]
+struct Books {
+    tenants: Tenants,
+    last_lease: u64,
+    decisions: Vec<(RequestId, Decision)>,
+}
+
+#[derive(Debug)]
 pub struct Admission {
-    workers: BTreeMap<WorkerId, Ledger>,
-    /// Oldest first.
-    waiting: BTreeMap<RequestId, Demand>,
-    running: BTreeMap<RequestId, Placement>,
-    max_queue: usize,
-    next_request: u64,
-    next_lease: u64,
+    pools: BTreeMap<ModelId, Pool>,
+    books: Books,
+    stall_timeout: Duration,
+    arrivals: u64,
 }
 
 impl Admission {
     /// Schedulers that share a worker must start far apart in `first_lease`.
-    pub fn new(max_queue: usize, first_lease: u64) -> Self {
-        let (workers, waiting, running) = Default::default();
-        Self { workers, waiting, running, max_queue, next_request: 0, next_lease: first_lease }
+    pub fn new(max_queue: usize, stall_timeout: Duration, first_lease: u64) -> Self {
+        let books =
+            Books { tenants: Tenants::new(max_queue), last_lease: first_lease, decisions: Vec::new() };
+        Self { pools: BTreeMap::new(), books, stall_timeout, arrivals: 0 }
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
+    pub fn load(&self, model: ModelId) -> Load {
+        self.pools.get(&model).map(Pool::load).unwrap_or_default()
     }
 
-    pub fn running(&self) -> usize {
-        self.running.len()
-    }
-
-    pub fn worker_joined(&mut self, worker: WorkerId, capacity: Capacity, report: Report) {
-        self.workers.insert(worker, Ledger::new(capacity, report));
-    }
-
-    pub fn worker_reported(&mut self, worker: WorkerId, report: Report) {
-        if let Some(ledger) = self.workers.get_mut(&worker) {
-            ledger.update(report);
-        }
-    }
-
-    pub fn worker_left(&mut self, worker: WorkerId) {
-        self.workers.remove(&worker);
-    }
-
-    /// The worker with the longest context.
-    pub fn largest(&self) -> Option<Capacity> {
-        self.workers.values().map(|ledger| ledger.capacity).max_by_key(|capacity| capacity.max_context)
-    }
-
-    /// Whether any worker guarantees the context that a request needs, and has the memory for its images.
-    pub fn check(&self, demand: Demand) -> Result<(), Refusal> {
-        let (largest, capacities) =
-            (self.largest().ok_or(Refusal::NoWorker)?, self.workers.values().map(|ledger| ledger.capacity));
-        match capacities
-            .filter(|capacity| demand.context <= capacity.max_context)
-            .map(|capacity| capacity.images)
-            .max()
-        {
-            Some(available) if demand.images <= available => Ok(()),
-            Some(available) => Err(Refusal::ImagesTooLarge { available }),
-            None => Err(Refusal::TooLong { prompt: demand.tokens, largest }),
-        }
-    }
-
-    /// What keeps a waiting request from running, other than the requests before it.
-    pub fn obstacle(&self, demand: Demand) -> Option<Refusal> {
-        (!self.workers.values().any(|ledger| ledger.could_run(demand))).then(|| self.shortfall(demand))
-    }
-
-    /// The numbers of the worker that comes nearest to having memory for a request.
-    pub fn shortfall(&self, demand: Demand) -> Refusal {
-        let large_enough = self.workers.values().filter(|ledger| ledger.capacity.allows(demand));
-        large_enough.max_by_key(|ledger| ledger.usable_bytes()).map_or(Refusal::NoWorker, |ledger| {
-            Refusal::NoMemory {
-                needed: ledger.capacity.bytes_to_run(demand, 1),
-                available: ledger.usable_bytes(),
-            }
+    /// Over all models.
+    pub fn total(&self) -> Load {
+        self.pools.values().map(Pool::load).fold(Load::default(), |sum, load| Load {
+            waiting: sum.waiting + load.waiting,
+            running: sum.running + load.running,
+            workers: sum.workers + load.workers,
         })
     }
 
-    pub fn enqueue(&mut self, demand: Demand) -> Result<RequestId, Refusal> {
-        self.check(demand)?;
-        if self.waiting.len() >= self.max_queue {
-            return Err(Refusal::QueueFull { max_queue: self.max_queue });
-        }
-        self.next_request += 1;
-        let request = RequestId { arrival: self.next_request, choice: 0 };
-        self.waiting.insert(request, demand);
+    pub fn worker_joined(&mut self, worker: WorkerId, capacity: Capacity, report: Report) {
+        self.pools.entry(worker.0).or_default().join(worker, capacity, report);
+    }
+
+    pub fn worker_reported(&mut self, worker: WorkerId, report: Report) {
+        self.pools.entry(worker.0).and_modify(|pool| pool.report(worker, report));
+    }
+
+    /// Nothing more is placed on it. What it runs is still counted, until that ends or returns.
+    pub fn worker_left(&mut self, worker: WorkerId) {
+        self.pools.entry(worker.0).and_modify(|pool| pool.workers.remove(worker));
+    }
+
+    /// The worker with the longest context.
+    pub fn largest(&self, model: ModelId) -> Option<Capacity> {
+        self.pools.get(&model)?.workers.largest()
+    }
+
+    /// Whether any worker guarantees the context that a request needs, and has the memory for its images.
+    pub fn check(&self, model: ModelId, demand: Demand) -> Result<(), Refusal> {
+        self.pools.get(&model).ok_or(Refusal::NoWorker)?.workers.check(demand)
+    }
+
+    /// The numbers of the worker that comes nearest to having memory for a request.
+    pub fn shortfall(&self, request: RequestId, demand: Demand) -> Refusal {
+        self.pools.get(&request.model).map_or(Refusal::NoWorker, |pool| pool.workers.shortfall(demand))
+    }
+
+    pub fn enqueue(&mut self, arrival: Arrival, now: Duration) -> Result<RequestId, Refusal> {
+        self.check(arrival.model, arrival.demand)?;
+        self.books.tenants.check(arrival.tenant, arrival.terms, now)?;
+        self.books.tenants.agree(arrival.tenant, arrival.terms, now);
+        self.arrivals += 1;
+        let request = RequestId { arrival: self.arrivals, choice: 0, model: arrival.model };
+        self.with(request, |pool, books| pool.enqueue(request, arrival, now, books));
         Ok(request)
     }
 
+    /// What would become of a request that came now: the worker that would take it, or `None` if it would wait.
+    pub fn rehearse(&self, arrival: &Arrival, now: Duration) -> Result<Option<Capacity>, Refusal> {
+        self.check(arrival.model, arrival.demand)?;
+        self.books.tenants.check(arrival.tenant, arrival.terms, now)?;
+        let pool =
+            self.pools.get(&arrival.model).filter(|_| self.books.tenants.may_start(arrival.tenant, now));
+        Ok(pool.and_then(|pool| pool.rehearse(arrival, now)))
+    }
+
     /// Adds another choice of a request that was let in, at that request's place in the queue.
-    pub fn fork(&mut self, first: RequestId, choice: usize, demand: Demand) -> RequestId {
+    pub fn fork(&mut self, first: RequestId, choice: u32, demand: Demand) -> RequestId {
         let request = RequestId { choice, ..first };
-        self.waiting.insert(request, demand);
+        self.with(first, |pool, books| pool.fork(first, request, demand, books));
         request
     }
 
-    /// What would become of a request that came now: the worker that would take it, or `None` if
-    /// it would wait. It is found by admitting the request to a copy.
-    pub fn rehearse(&self, demand: Demand) -> Result<Option<Capacity>, Refusal> {
-        let mut copy = self.clone();
-        let request = copy.enqueue(demand)?;
-        let placement = copy.decide().into_iter().find(|(placed, _)| *placed == request);
-        Ok(placement.and_then(|(_, placement)| Some(self.workers.get(&placement.worker)?.capacity)))
+    /// The request has another token, which its tenant pays for. It is no longer a suspect, unless it `stays` one.
+    pub fn generated(&mut self, request: RequestId, stays: bool, now: Duration) {
+        self.with(request, |pool, books| pool.generated(request, stays, now, books));
     }
 
-    /// The worker did not take the request, or handed it back. It gets its old place in the queue.
-    pub fn declined(&mut self, request: RequestId, demand: Demand) {
-        if let Some(ledger) = self.release(request) {
-            ledger.doubt();
-        }
-        self.waiting.insert(request, demand);
+    /// The request is off its worker, and gets its old place in the queue.
+    pub fn returned(&mut self, request: RequestId, demand: Demand) {
+        self.with(request, |pool, books| pool.returned(request, demand, books));
+    }
+
+    /// The request's worker is lost. Returns whether it ran a suspect other than this, which is then to blame.
+    pub fn lost(&mut self, request: RequestId) -> bool {
+        self.pools.get_mut(&request.model).is_some_and(|pool| pool.lost(request))
     }
 
     /// The request is over, whether it was waiting or running.
     pub fn ended(&mut self, request: RequestId) {
-        self.waiting.remove(&request);
-        self.release(request);
+        self.with(request, |pool, books| pool.ended(request, books));
     }
 
-    fn release(&mut self, request: RequestId) -> Option<&mut Ledger> {
-        let placement = self.running.remove(&request)?;
-        let ledger = self.workers.get_mut(&placement.worker)?;
-        ledger.release(placement.lease);
-        Some(ledger)
+    /// Does what depends on time alone, and what takes too long to do after every event.
+    pub fn tick(&mut self, now: Duration) {
+        self.pools.retain(|_, pool| pool.load() != Load::default());
+        for pool in self.pools.values_mut() {
+            pool.report_stalls(now, self.stall_timeout, &mut self.books);
+            pool.make_room(now, &mut self.books);
+        }
     }
 
-    /// Places each request that can start now on a worker with room: one that has its prompt's pages,
-    /// or else the least loaded.
-    ///
-    /// A request that must wait closes every worker that could run it to later requests. Those
-    /// workers therefore drain until it fits, and nothing starves.
-    pub fn decide(&mut self) -> Vec<(RequestId, Placement)> {
-        let mut open: Vec<_> = self.workers.iter_mut().collect();
-        let mut placements = Vec::new();
-        for (&request, &demand) in &self.waiting {
-            if open.is_empty() {
-                break;
-            }
-            let has_sibling =
-                |worker| self.running.range(request.siblings()).any(|(_, placed)| placed.worker == worker);
-            let on = |worker| if has_sibling(worker) { demand } else { demand.alone() };
-            let roomy = open
-                .iter_mut()
-                .filter(|(worker, ledger)| ledger.could_run(demand) && ledger.has_room_for(on(**worker)));
-            let Some((worker, ledger)) = roomy.min_by_key(|(worker, ledger)| {
-                (!has_sibling(**worker), ledger.load(), Reverse(ledger.spare_tokens()))
-            }) else {
-                open.retain(|(_, ledger)| !ledger.could_run(demand));
-                continue;
-            };
-            self.next_lease = self.next_lease.wrapping_add(1);
-            let placement = Placement { worker: **worker, lease: LeaseId(self.next_lease) };
-            ledger.book(placement.lease, on(**worker));
-            self.running.insert(request, placement);
-            placements.push((request, placement));
-        }
-        for (request, _) in &placements {
-            self.waiting.remove(request);
-        }
-        placements
+    /// Places each request that can start now, and returns all that has been decided since the last call.
+    pub fn decide(&mut self, now: Duration) -> Vec<(RequestId, Decision)> {
+        self.pools.values_mut().for_each(|pool| pool.decide(now, &mut self.books));
+        std::mem::take(&mut self.books.decisions)
+    }
+
+    fn with(&mut self, request: RequestId, change: impl FnOnce(&mut Pool, &mut Books)) {
+        self.pools.entry(request.model).and_modify(|pool| change(pool, &mut self.books));
     }
 }

@@ -1,34 +1,53 @@
 //! The gRPC port: Plimsoll's own service, Triton's, health checks and reflection.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
+use axum::http;
+use futures::future::BoxFuture;
+use plimsoll_net::Port;
 use plimsoll_plan::units::Bytes;
 use plimsoll_proto::{
+    Failure,
     kserve::grpc_inference_service_server::GrpcInferenceServiceServer,
     v1::{
         self as proto,
         inference_server::{InferenceServer, SERVICE_NAME},
     },
 };
-use tokio::{net::TcpListener, sync::watch, time::Instant};
-use tonic::{
-    Request,
-    transport::{Server, server::TcpIncoming},
-};
+use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Status, body::Body, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::Service;
 
-use super::{intake::Counted, native, triton};
-use crate::scheduler::Scheduler;
+use super::{intake, native, triton};
+use crate::{
+    access::{Caller, RequestId},
+    measures,
+    scheduler::Scheduler,
+};
 
 /// Finds a client whose machine has gone, so that its streams are cancelled.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 /// By default, cancelling 20 calls at once would end all the others on the same connection.
 const MAX_PENDING_CANCELLATIONS: usize = 4096;
+/// The calls that need no key: probes, and what describes the protocol.
+const OPEN: [&str; 4] = [
+    "/grpc.health.",
+    "/grpc.reflection.",
+    "/inference.GRPCInferenceService/ServerLive",
+    "/inference.GRPCInferenceService/ServerReady",
+];
 
 pub async fn serve(
-    listener: TcpListener,
+    port: Port,
     scheduler: Arc<Scheduler>,
     max_request: Bytes,
+    closed: CancellationToken,
 ) -> anyhow::Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let mut readiness = scheduler.fleet.readiness();
@@ -46,9 +65,9 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let limit = max_request.0 as usize;
-    let in_flight = scheduler.in_flight.clone();
+    let guard = Arc::clone(&scheduler);
     let server = Server::builder()
-        .layer(tower::layer::layer_fn(move |service| Counted(service, in_flight.clone())))
+        .layer(tower::layer::layer_fn(move |service| Doorway(service, Arc::clone(&guard))))
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_max_pending_accept_reset_streams(Some(MAX_PENDING_CANCELLATIONS))
         .add_service(
@@ -60,7 +79,55 @@ pub async fn serve(
         .add_service(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(server.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))).await?)
+    Ok(server.serve_with_incoming_shutdown(port.incoming(), closed.cancelled()).await?)
+}
+
+/// Checks a call's key before its request is read, and counts the request's bytes until its response begins.
+#[derive(Clone)]
+struct Doorway<S>(S, Arc<Scheduler>);
+
+impl<S> Service<http::Request<Body>> for Doorway<S>
+where
+    S: Service<
+            http::Request<Body>,
+            Response = http::Response<Body>,
+            Future: Send + 'static,
+            Error: Send + 'static,
+        >,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, call: http::Request<Body>) -> Self::Future {
+        let (Self(inner, scheduler), (mut head, body)) = (self, call.into_parts());
+        let id = RequestId::of(&head.headers);
+        let answer = match scheduler.access.caller(&head.headers, id.clone()) {
+            Err(failure) if !OPEN.iter().any(|start| head.uri.path().starts_with(start)) => Err(failure),
+            caller => {
+                caller.map(|caller| head.extensions.insert(caller)).ok();
+                let (body, counted) = intake::counted(body, &scheduler.in_flight);
+                Ok((inner.call(http::Request::from_parts(head, body)), counted))
+            }
+        };
+        Box::pin(async move {
+            let mut response = match answer.inspect_err(measures::turned_away) {
+                Ok((response, _counted)) => response.await?,
+                Err(failure) => Status::from(failure).into_http(),
+            };
+            id.write(response.headers_mut());
+            Ok(response)
+        })
+    }
+}
+
+/// Who the [doorway](Doorway) let in.
+pub(super) fn caller<T>(request: &Request<T>) -> Result<Caller, Failure> {
+    request.extensions().get().cloned().ok_or(Failure::InvalidApiKey)
 }
 
 async fn report_health(health: &HealthReporter, readiness: &mut watch::Receiver<bool>) {

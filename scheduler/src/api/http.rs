@@ -1,49 +1,57 @@
 //! The HTTP port: OpenAI's API, probes, status and metrics.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
-    Json,
+    Json, Router,
+    extract::{Request, State},
     http::{HeaderValue, StatusCode, header},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
     routing::get,
-    serve::ListenerExt,
+    serve::Listener,
 };
 use metrics_exporter_prometheus::PrometheusHandle;
+use plimsoll_net::{Connection, Port};
 use plimsoll_plan::units::Bytes;
-use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 use super::openai;
-use crate::{measures, scheduler::Scheduler};
+use crate::{access::RequestId, measures, scheduler::Scheduler};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub async fn serve(
-    listener: TcpListener,
+    port: Port,
     scheduler: Arc<Scheduler>,
     metrics: PrometheusHandle,
     max_request: Bytes,
     cors_origins: Vec<HeaderValue>,
-) -> io::Result<()> {
-    let readiness = scheduler.fleet.readiness();
-    let readyz = async move || match *readiness.borrow() {
+    closed: CancellationToken,
+) -> anyhow::Result<()> {
+    let readyz = async |State(scheduler): State<Arc<Scheduler>>| match *scheduler.fleet.readiness().borrow() {
         true => (StatusCode::OK, "ready\n"),
+        false if scheduler.fleet.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "no worker is ready\n"),
     };
-    let scrape = {
-        let (scheduler, metrics) = (Arc::clone(&scheduler), metrics.clone());
-        async move || {
-            measures::observe(&scheduler.status());
-            ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], metrics.render())
-        }
+    let counted = metrics.clone();
+    let scrape = async move |State(scheduler): State<Arc<Scheduler>>| {
+        ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], counted.render() + &measures::render(&scheduler.status()))
     };
-    let routes = openai::routes(Arc::clone(&scheduler), max_request, cors_origins)
+    let doorway = from_fn_with_state(Arc::clone(&scheduler), doorway);
+    let api = openai::routes(Arc::clone(&scheduler), max_request).layer(doorway.clone());
+    let routes = Router::new()
+        .route("/metrics", get(scrape))
+        .route("/status", get(async |State(scheduler): State<Arc<Scheduler>>| Json(scheduler.status())))
+        .layer(doorway)
+        // What follows needs no key.
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readyz.clone()))
+        .route("/readyz", get(readyz))
         // Where clients made for vLLM and llama.cpp look.
         .route("/health", get(readyz))
-        .route("/metrics", get(scrape))
-        .route("/status", get(async move || Json(scheduler.status())))
+        .with_state(scheduler)
+        .merge(openai::with_cors(api, cors_origins))
         .fallback(openai::no_such_route);
 
     // Without this, histograms would grow for as long as nobody scrapes.
@@ -53,6 +61,38 @@ pub async fn serve(
             metrics.run_upkeep();
         }
     });
-    // Otherwise a token could wait for the one before it to be acknowledged.
-    axum::serve(listener.tap_io(|socket| _ = socket.set_nodelay(true)), routes).await
+    Ok(axum::serve(HttpPort(port), routes).with_graceful_shutdown(closed.cancelled_owned()).await?)
+}
+
+/// Checks a call's key before its body is read.
+async fn doorway(State(scheduler): State<Arc<Scheduler>>, mut call: Request, next: Next) -> Response {
+    let id = RequestId::of(call.headers());
+    let mut response =
+        match scheduler.access.caller(call.headers(), id.clone()).inspect_err(measures::turned_away) {
+            Ok(caller) => {
+                call.extensions_mut().insert(caller);
+                next.run(call).await
+            }
+            Err(failure) => {
+                openai::discard(call.into_body().into_data_stream());
+                ([(header::WWW_AUTHENTICATE, "Bearer")], openai::Error::from(failure)).into_response()
+            }
+        };
+    id.write(response.headers_mut());
+    response
+}
+
+struct HttpPort(Port);
+
+impl Listener for HttpPort {
+    type Io = Connection;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Connection, SocketAddr) {
+        (self.0.accept().await, self.0.address)
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.0.address)
+    }
 }

@@ -6,8 +6,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use axum::http::Request;
-use futures::future::BoxFuture;
 use http_body::{Body, Frame};
 use plimsoll_plan::{
     budget::{Budget, Hold},
@@ -15,7 +13,6 @@ use plimsoll_plan::{
 };
 use plimsoll_proto::Failure;
 use tonic::Status;
-use tower::Service;
 
 /// This much of each request is not counted, so that large ones never shut out a small one.
 const UNCOUNTED: Bytes = Bytes(64 << 10);
@@ -35,32 +32,16 @@ impl Intake {
     pub fn add(&mut self, bytes: usize) -> Result<(), Failure> {
         self.arrived = self.arrived + Bytes(bytes as u64);
         let fits = self.hold.grow_to(self.arrived.saturating_sub(UNCOUNTED));
-        fits.then_some(()).ok_or(Failure::TooManyBytes { limit: self.limit.0 })
+        fits.then_some(())
+            .ok_or(Failure::TooManyBytes { limit: self.limit.0 })
+            .inspect_err(crate::measures::turned_away)
     }
 }
 
-/// A gRPC service whose requests are counted until their responses begin.
-#[derive(Clone)]
-pub struct Counted<S>(pub S, pub Budget);
-
-impl<S> Service<Request<tonic::body::Body>> for Counted<S>
-where
-    S: Service<Request<tonic::body::Body>, Future: Send + 'static>,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<tonic::body::Body>) -> Self::Future {
-        let intake = Arc::new(Mutex::new(Intake::new(&self.1)));
-        let counted = |body| tonic::body::Body::new(CountedBody { body, intake: Arc::downgrade(&intake) });
-        let response = self.0.call(request.map(counted));
-        Box::pin(async move { (response.await, intake).0 })
-    }
+/// Counts a gRPC request for as long as the second result is kept.
+pub fn counted(body: tonic::body::Body, budget: &Budget) -> (tonic::body::Body, impl Send + use<>) {
+    let intake = Arc::new(Mutex::new(Intake::new(budget)));
+    (tonic::body::Body::new(CountedBody { body, intake: Arc::downgrade(&intake) }), intake)
 }
 
 struct CountedBody {

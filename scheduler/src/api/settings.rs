@@ -50,6 +50,7 @@ pub fn settings(fields: &mut Fields) -> Result<Settings, Failure> {
         n,
         logprobs: None,
         echo: false,
+        priority: fields.or_default("priority", Json::int)?,
     })
 }
 

@@ -42,6 +42,17 @@ pub struct Bench {
     #[arg(long, env = "PLIMSOLL_RUNS", value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     runs: u16,
 
+    /// The model to ask, if the server has several
+    #[arg(
+        long,
+        visible_alias = "model",
+        env = "PLIMSOLL_MODEL_NAME",
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
+    model_name: String,
+
     /// Print one JSON line for each number of streams
     #[arg(long, env = "PLIMSOLL_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -61,7 +72,11 @@ struct Measurement {
 impl Bench {
     pub async fn run(self) -> Result<()> {
         let mut client = self.connection.open().await?;
-        let words = TokenizeRequest { prompt: Some(WORDS.to_owned()), ..Default::default() };
+        let words = TokenizeRequest {
+            model: self.model_name.clone(),
+            prompt: Some(WORDS.to_owned()),
+            ..Default::default()
+        };
         let ids = client.tokenize(words).await.map_err(client::explain)?.into_inner().token_ids;
         // The first request pays for cold caches.
         self.measure(&client, &ids, 1).await?;
@@ -85,6 +100,7 @@ impl Bench {
             let token_ids =
                 (0..self.prompt_tokens).map(|_| ids.choose(&mut rand::rng()).copied()).collect::<Option<_>>();
             let request = GenerateRequest {
+                model: self.model_name.clone(),
                 token_ids: token_ids.context("the model's tokenizer gave no tokens")?,
                 max_tokens: Some(self.output_tokens),
                 temperature: Some(0.0),

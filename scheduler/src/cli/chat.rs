@@ -29,7 +29,11 @@ impl Chat {
     pub async fn run(self) -> Result<()> {
         let mut client = self.connection.open().await?;
         let status = client.get_status(GetStatusRequest {}).await.map_err(client::explain)?.into_inner();
-        let model = if status.ready { &status.model } else { "The model is not ready yet" };
+        let model = if status.ready {
+            self.options.model_name.as_ref().unwrap_or(&status.model)
+        } else {
+            "The model is not ready yet"
+        };
         eprintln!("{model}. {HELP}");
 
         // A person who types sees the prompt even when the answers go to a file.

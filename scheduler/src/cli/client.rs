@@ -3,58 +3,78 @@
 use std::{
     fs,
     io::{self, IsTerminal, Write},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use plimsoll_images::{Header, is_url};
+use plimsoll_net::{Authorize, Secret};
 use plimsoll_proto::v1::{
     Finish, GenerateRequest, Message, Part, generate_response::Event, inference_client::InferenceClient,
     part::Kind,
 };
-use tonic::{
-    Code, Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
 use tonic_types::StatusExt;
 
-use crate::{fleet, server::DEFAULT_GRPC_ADDR};
+use crate::{
+    fleet::{Address, client_tls},
+    server::DEFAULT_GRPC_ADDR,
+};
 
-pub type Client = InferenceClient<Channel>;
+/// A server that ignores a ping for this long is taken to be gone.
+const PING: Duration = Duration::from_secs(10);
+
+pub type Client = InferenceClient<InterceptedService<Channel, Authorize>>;
 
 #[derive(Args)]
+#[command(next_help_heading = "Connection")]
 pub struct Connection {
-    /// The server's gRPC address
-    #[arg(long, visible_alias = "addr", env = "PLIMSOLL_GRPC_ADDR", value_name = "ADDR")]
-    #[arg(default_value = DEFAULT_GRPC_ADDR, value_parser = fleet::endpoint)]
-    grpc_addr: Endpoint,
+    /// The server's gRPC address, after https:// if it has TLS
+    #[arg(long, visible_alias = "addr", env = "PLIMSOLL_GRPC_ADDR", value_name = "ADDR", default_value = DEFAULT_GRPC_ADDR)]
+    grpc_addr: Address,
+
+    /// The key to send. Set the variable: other users can see a flag
+    #[arg(long, env = "PLIMSOLL_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
+
+    /// Use TLS, and trust the authorities in this PEM file in place of the system's
+    #[arg(long, env = "PLIMSOLL_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 impl Connection {
     pub async fn open(&self) -> Result<Client> {
-        let channel = self.grpc_addr.connect().await.map_err(|error| {
-            let (address, error) = (address(&self.grpc_addr), anyhow!(error));
-            anyhow!(
-                "no server at {address} ({}); start one with `plimsoll serve`, or set --grpc-addr",
-                error.root_cause()
-            )
-        })?;
-        Ok(Client::new(channel))
+        let (address, key) = (&self.grpc_addr, Secret::from_flag("--api-key", self.api_key.as_deref())?);
+        let tls =
+            (address.asks_for_tls || self.tls_ca.is_some()).then(|| client_tls(self.tls_ca.as_deref(), None));
+        let endpoint = address
+            .endpoint(address, tls.transpose()?)?
+            .http2_keep_alive_interval(PING)
+            .keep_alive_timeout(PING);
+        let channel =
+            endpoint.connect().await.map_err(|error| match anyhow!(error).root_cause().to_string() {
+                cause if cause.contains("certificate") => {
+                    anyhow!("the server at {address} is not trusted ({cause}); see --tls-ca")
+                }
+                cause => anyhow!(
+                    "no server at {address} ({cause}); start one with `plimsoll serve`, or set --grpc-addr"
+                ),
+            })?;
+        Ok(InferenceClient::with_interceptor(channel, Authorize::new(key.as_ref())))
     }
-}
-
-pub fn address(endpoint: &Endpoint) -> String {
-    endpoint.uri().authority().map(ToString::to_string).unwrap_or_default()
 }
 
 pub fn explain(status: Status) -> anyhow::Error {
     let hint = match status.code() {
+        Code::Unauthenticated => "; this command takes it from PLIMSOLL_API_KEY",
         _ if status.get_details_error_info().is_some() => "",
         Code::Unimplemented => "; --grpc-addr must be a scheduler's gRPC port",
         Code::OutOfRange => "; the server's --max-request-size sets that limit",
-        Code::Unavailable | Code::Unknown => "; is the server still running?",
+        Code::Unavailable | Code::Unknown => {
+            "; is the server still running? If it has TLS, put https:// before its address"
+        }
         _ => "",
     };
     anyhow!("{} ({:?}){hint}", status.message(), status.code())
@@ -62,6 +82,10 @@ pub fn explain(status: Status) -> anyhow::Error {
 
 #[derive(Args)]
 pub struct RequestOptions {
+    /// The model to ask, if the server has several
+    #[arg(long, visible_alias = "model", env = "PLIMSOLL_MODEL_NAME", value_name = "NAME")]
+    pub model_name: Option<String>,
+
     /// A system message to put first
     #[arg(long, env = "PLIMSOLL_SYSTEM", value_name = "TEXT")]
     system: Option<String>,
@@ -97,6 +121,7 @@ impl RequestOptions {
         let Self { max_tokens, temperature, top_k, top_p, seed, .. } = *self;
         let messages = self.system.iter().map(|text| message("system", text)).collect();
         GenerateRequest {
+            model: self.model_name.clone().unwrap_or_default(),
             messages,
             max_tokens,
             temperature,

@@ -11,15 +11,14 @@ use std::io;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use futures::future::join_all;
 use plimsoll_plan::{
     device::DeviceChoice,
     options::{EngineOptions, ModelOptions},
 };
-use tonic::transport::Endpoint;
+use plimsoll_telemetry::LogOptions;
 
 use crate::{
-    fleet::{self, Supervisor},
+    fleet::{self, Address, DialOptions, Dialer, Supervisor},
     request::{TRIAL_COMMAND, run_trial},
     server::{self, ServerOptions},
 };
@@ -30,6 +29,8 @@ use crate::{
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    pub logs: LogOptions,
 }
 
 #[derive(Subcommand)]
@@ -48,10 +49,12 @@ enum Command {
     },
     /// Run a scheduler alone, for workers that were started separately
     Scheduler {
-        /// The workers' addresses
+        /// The workers' addresses. A DNS name stands for all its records, as they change
         #[arg(long, env = "PLIMSOLL_WORKERS", value_name = "HOST:PORT,...", value_delimiter = ',')]
-        #[arg(required = true, value_parser = fleet::endpoint)]
-        workers: Vec<Endpoint>,
+        #[arg(required = true)]
+        workers: Vec<Address>,
+        #[command(flatten)]
+        dial: DialOptions,
         #[command(flatten)]
         server: ServerOptions,
     },
@@ -76,7 +79,7 @@ impl Cli {
             return run_trial();
         }
         let runtime = tokio::runtime::Runtime::new()?;
-        let outcome = runtime.block_on(self.command.run());
+        let outcome = runtime.block_on(self.command.run(self.logs));
         // A tokenizer thread may still be busy, and nobody waits for its result.
         runtime.shutdown_background();
         match outcome {
@@ -94,21 +97,16 @@ impl Cli {
 }
 
 impl Command {
-    async fn run(self) -> Result<()> {
+    async fn run(self, logs: LogOptions) -> Result<()> {
         match self {
             Self::Serve { device, model, engine, server } => {
-                let supervisor = Supervisor::new(&device, model, engine).await?;
+                let supervisor = Supervisor::new(&device, model, engine, logs, server.drain_timeout).await?;
                 server::run(server, async |fleet, shutdown| supervisor.run(fleet, shutdown).await).await
             }
-            Self::Scheduler { mut workers, server } => {
-                // The same worker twice would be booked twice.
-                let mut seen = std::collections::HashSet::new();
-                workers.retain(|worker| seen.insert(client::address(worker)));
+            Self::Scheduler { workers, dial, server } => {
+                let dialer = Dialer::new(dial, &workers)?;
                 server::run(server, async |fleet, shutdown| {
-                    let follow = |worker| {
-                        fleet::follow_forever(fleet.add_slot(client::address(&worker), String::new()), worker)
-                    };
-                    shutdown.run_until_cancelled(join_all(workers.into_iter().map(follow))).await;
+                    shutdown.run_until_cancelled(fleet::discover(fleet, workers, dialer)).await;
                     Ok(())
                 })
                 .await

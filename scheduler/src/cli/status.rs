@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, builder::BoolishValueParser};
 use plimsoll_plan::units::Bytes;
-use plimsoll_proto::v1::{GetStatusRequest, GetStatusResponse, WorkerStatus};
+use plimsoll_proto::v1::{GetStatusRequest, GetStatusResponse, ModelStatus, WorkerStatus};
 
 use super::client::{self, Connection};
 
@@ -27,17 +27,20 @@ impl Status {
 }
 
 fn describe(status: &GetStatusResponse) -> String {
-    let GetStatusResponse { model, requests_running: running, requests_waiting: waiting, .. } = status;
-    let head = if status.ready {
-        format!("{model}: {running} running, {waiting} waiting")
-    } else {
-        "No worker is ready".to_owned()
+    let model = |ModelStatus { name, requests_running: running, requests_waiting: waiting, .. }: &_| {
+        format!("{name}: {running} running, {waiting} waiting")
     };
+    let state = if status.draining { "The scheduler is draining" } else { "No worker is ready" };
+    let lines = (!status.ready).then(|| state.to_owned()).into_iter().chain(status.models.iter().map(model));
+    let head = Vec::from_iter(lines).join("\n");
     [head].into_iter().chain(status.workers.iter().map(describe_worker)).collect::<Vec<_>>().join("\n\n")
 }
 
 fn describe_worker(worker: &WorkerStatus) -> String {
-    let WorkerStatus { name, device, backend, dtype, pid, problem, .. } = worker;
+    let WorkerStatus { name, model, device, backend, dtype, pid, problem, .. } = worker;
+    if worker.draining {
+        return format!("worker {name}: draining, with {} running", worker.requests_running);
+    }
     if !worker.ready {
         return format!("worker {name}: not ready: {problem}");
     }
@@ -76,7 +79,7 @@ fn describe_worker(worker: &WorkerStatus) -> String {
         )
     });
     [
-        format!("worker {name}: {device}, {packed}{dtype}, backend {backend}, pid {pid}"),
+        format!("worker {name}: {model} on {device}, {packed}{dtype}, backend {backend}, pid {pid}"),
         format!("  memory    {}  {used} of {limit}; peak {peak}, planned {planned}{unloaded}", bar(used.0, limit.0)),
         format!("  KV cache  {}  {held} of {cache} tokens, {prefixes} more cached; context {context}{squeezed}", bar(held, cache)),
         format!(

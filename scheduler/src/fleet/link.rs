@@ -1,48 +1,53 @@
 //! Calling a ready worker.
 
-use std::{sync::Arc, time::Duration};
-
+use axum::http::HeaderMap;
 use plimsoll_proto::{
     Failure,
-    worker::v1::{self as proto, generate_response::Event, worker_client::WorkerClient},
+    worker::v1::{self as proto, generate_response::Event},
 };
-use tokio_util::sync::CancellationToken;
-use tonic::{
-    Status, Streaming,
-    transport::{Channel, Endpoint},
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
+use tonic::{Extensions, Request, Status, Streaming, metadata::MetadataMap};
 
-use crate::{admission::Capacity, request::Model};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A peer that ignores a ping for this long is taken to be gone.
-const PING: Duration = Duration::from_secs(10);
-
-/// Reads `HOST:PORT`, with or without `http://`.
-pub fn endpoint(address: &str) -> Result<Endpoint, String> {
-    let address = address.trim().trim_start_matches("http://").trim_end_matches('/');
-    let endpoint = Endpoint::from_shared(format!("http://{address}")).ok();
-    let endpoint =
-        endpoint.filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/");
-    let endpoint =
-        endpoint.ok_or_else(|| format!("{address:?} is not an address; write one like 127.0.0.1:50051"))?;
-    Ok(endpoint.connect_timeout(CONNECT_TIMEOUT).http2_keep_alive_interval(PING).keep_alive_timeout(PING))
-}
+use super::{dialer::Client, watch::describe};
+use crate::admission::Capacity;
 
 #[derive(Clone)]
 pub struct Link {
     pub capacity: Capacity,
-    pub(super) model: Arc<Model>,
-    pub(super) client: WorkerClient<Channel>,
-    /// Cancelled when the worker leaves the fleet.
-    pub(super) lost: CancellationToken,
+    client: Client,
+    lost: CancellationToken,
+    streams: TaskTracker,
 }
 
 impl Link {
+    pub(super) fn new(capacity: Capacity, client: Client) -> Self {
+        Self { capacity, client, lost: CancellationToken::new(), streams: TaskTracker::new() }
+    }
+
+    /// Whether this scheduler has no stream on the worker.
+    pub(super) fn is_idle(&self) -> bool {
+        self.streams.is_empty()
+    }
+
+    /// Fails every call, now and from now on.
+    pub(super) fn cut(&self) {
+        self.lost.cancel();
+    }
+
     /// `None` if the worker declines.
-    pub async fn generate(mut self, request: proto::GenerateRequest) -> Result<Option<TokenStream>, Failure> {
-        let events = unless_lost(&self.lost, self.client.generate(request)).await?.into_inner();
-        let mut stream = TokenStream { events, lost: self.lost };
+    pub async fn generate(
+        mut self,
+        request: proto::GenerateRequest,
+        headers: HeaderMap,
+    ) -> Result<Option<TokenStream>, Failure> {
+        let call = Request::from_parts(MetadataMap::from_headers(headers), Extensions::new(), request);
+        // Streams do not contend for the lock of one token.
+        let (lost, _counted) = (self.lost.child_token(), self.streams.token());
+        let events = unless_lost(&lost, self.client.generate(call)).await?.into_inner();
+        let mut stream = TokenStream { events, lost, _counted };
         match stream.next_event().await? {
             Event::Accepted(_) => Ok(Some(stream)),
             Event::Declined(_) => Ok(None),
@@ -63,6 +68,7 @@ pub enum Progress {
 pub struct TokenStream {
     events: Streaming<proto::GenerateResponse>,
     lost: CancellationToken,
+    _counted: TaskTrackerToken,
 }
 
 impl TokenStream {
@@ -94,7 +100,7 @@ async fn unless_lost<T>(
     call: impl Future<Output = Result<T, Status>>,
 ) -> Result<T, Failure> {
     let answer = lost.run_until_cancelled(call).await;
-    answer
-        .ok_or_else(|| Failure::WorkerLost("it stopped answering, or the server is stopping".to_owned()))?
-        .map_err(|status| Failure::from_worker(&status))
+    answer.ok_or_else(|| Failure::WorkerLost("it stopped answering".to_owned()))?.map_err(|status| {
+        Failure::from_worker(&status).unwrap_or_else(|| Failure::WorkerLost(describe(&status)))
+    })
 }

@@ -1,152 +1,140 @@
 //! The workers: which are ready, what they serve, and how to call them.
 
+mod catalog;
+mod dialer;
+mod discovery;
 mod link;
 mod supervisor;
 mod watch;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use anyhow::ensure;
 use dashmap::DashMap;
-use plimsoll_proto::{Failure, v1::WorkerStatus, worker::v1 as proto};
-use tokio::sync::{Mutex, watch::Sender};
+use plimsoll_proto::{Failure, v1::WorkerStatus};
+use tokio::sync::watch::{Receiver, Sender};
 
+use self::catalog::Catalog;
 pub use self::{
-    link::{Link, Progress, TokenStream, endpoint},
+    dialer::{Address, DialOptions, Dialer, client_tls},
+    discovery::discover,
+    link::{Link, Progress, TokenStream},
     supervisor::Supervisor,
-    watch::follow_forever,
 };
-use crate::{
-    admission::{Report, WorkerId},
-    gate::Gate,
-    measures,
-    request::Model,
-};
+use crate::{admission::WorkerId, gate::Gate, request::Model};
 
 pub struct Fleet {
     gate: Arc<Gate>,
-    /// Each worker's last known state, by its place in the list that the operator gave.
-    statuses: DashMap<usize, WorkerStatus>,
+    pub catalog: Catalog,
+    /// A worker that sends no report for this long is taken to be lost.
+    silence: Duration,
+    /// Each worker's last known state, under a number that gives their order.
+    statuses: DashMap<u64, WorkerStatus>,
     links: DashMap<WorkerId, Link>,
-    /// The model of the ready workers, or of the last ones to be ready.
-    model: Sender<Option<Arc<Model>>>,
     ready: Sender<bool>,
-    /// Workers join one at a time, so that they agree on the model.
-    joining: Mutex<()>,
-    next_worker: AtomicU64,
+    draining: AtomicBool,
+    numbers: AtomicU64,
 }
 
 impl Fleet {
-    pub fn new(gate: Arc<Gate>) -> Self {
-        let (statuses, links, model, ready, joining, next_worker) = Default::default();
-        Self { gate, statuses, links, model, ready, joining, next_worker }
+    pub fn new(gate: Arc<Gate>, silence: Duration) -> Self {
+        let (catalog, statuses, links, ready, draining, numbers) = Default::default();
+        Self { gate, catalog, silence, statuses, links, ready, draining, numbers }
     }
 
-    pub fn model(&self) -> Option<Arc<Model>> {
-        self.model.borrow().clone()
-    }
-
-    /// Whether any worker is ready, now and from now on.
-    pub fn readiness(&self) -> tokio::sync::watch::Receiver<bool> {
+    /// Whether any worker is ready and the scheduler is not draining, now and from now on.
+    pub fn readiness(&self) -> Receiver<bool> {
         self.ready.subscribe()
     }
 
-    pub fn statuses(&self) -> Vec<WorkerStatus> {
-        (0..self.statuses.len()).filter_map(|slot| Some(self.statuses.get(&slot)?.clone())).collect()
+    pub fn start_draining(&self) {
+        self.draining.store(true, Relaxed);
+        self.publish_readiness();
     }
 
-    /// The way to a worker, if it is still there and serves the model that a request was tokenized for.
-    pub fn link(&self, worker: WorkerId, model: &Arc<Model>) -> Result<Link, Failure> {
-        let link = self.links.get(&worker).filter(|link| Arc::ptr_eq(&link.model, model));
-        link.map(|link| link.clone())
-            .ok_or_else(|| Failure::WorkerLost("it left before the request reached it".to_owned()))
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed)
+    }
+
+    pub fn statuses(&self) -> Vec<WorkerStatus> {
+        let mut numbered: Vec<_> = self.statuses.iter().map(|entry| (*entry.key(), entry.clone())).collect();
+        numbered.sort_by_key(|(number, _)| *number);
+        numbered.into_iter().map(|(_, status)| status).collect()
+    }
+
+    /// The model to tokenize a request for. During a rollout a name may stand for two, and the less busy is taken.
+    pub fn model(&self, name: &str) -> Result<Arc<Model>, Failure> {
+        let busy = |model: &Arc<Model>| {
+            let load = self.gate.read(|admission| admission.load(model.id));
+            ((load.waiting + load.running + 1) * 1000).checked_div(load.workers).unwrap_or(usize::MAX)
+        };
+        self.catalog.named(name)?.into_iter().min_by_key(busy).ok_or(Failure::NoWorker)
+    }
+
+    /// The way to a worker, if it is still there.
+    pub fn link(&self, worker: WorkerId) -> Option<Link> {
+        self.links.get(&worker).map(|link| link.clone())
     }
 
     /// Adds a worker to the list, as not yet ready.
-    pub fn add_slot(self: &Arc<Self>, name: String, device: String) -> Slot {
-        let index = self.statuses.len();
+    fn add_slot(self: &Arc<Self>, name: String, device: String) -> Slot {
+        let number = self.numbers.fetch_add(1, Relaxed);
         let status =
             WorkerStatus { name: name.clone(), device, problem: "starting".to_owned(), ..Default::default() };
-        self.statuses.insert(index, status);
-        Slot { fleet: Arc::clone(self), index, name }
-    }
-
-    /// The model to serve with a worker that describes this one.
-    async fn agree_on(&self, offered: proto::Model) -> anyhow::Result<Arc<Model>> {
-        if let Some(current) = self.model() {
-            if current.source == offered {
-                return Ok(current);
-            }
-            ensure!(
-                self.links.is_empty(),
-                "its model {:?} differs in name, tokenizer, template or defaults from the other workers' {:?}",
-                offered.name,
-                current.name()
-            );
-        }
-        let model = Arc::new(tokio::task::spawn_blocking(|| Model::new(offered)).await??);
-        self.model.send_replace(Some(Arc::clone(&model)));
-        Ok(model)
-    }
-
-    fn join(&self, link: Link, report: Report) -> Membership<'_> {
-        let (id, capacity) = (WorkerId(self.next_worker.fetch_add(1, Ordering::Relaxed)), link.capacity);
-        self.links.insert(id, link);
-        self.gate.update(|admission| admission.worker_joined(id, capacity, report));
-        Membership { fleet: self, id }
+        self.statuses.insert(number, status);
+        Slot { fleet: Arc::clone(self), number, name, unlisted: AtomicBool::new(false) }
     }
 
     fn publish_readiness(&self) {
         self.ready.send_if_modified(|ready| {
-            let now = self.statuses.iter().any(|status| status.ready);
+            let now = !self.is_draining() && self.statuses.iter().any(|status| status.ready);
             std::mem::replace(ready, now) != now
         });
     }
 }
 
 /// A worker's entry in the list. It outlasts restarts and lost connections.
-pub struct Slot {
+struct Slot {
     fleet: Arc<Fleet>,
-    index: usize,
+    number: u64,
     name: String,
+    /// Its address has left DNS.
+    unlisted: AtomicBool,
 }
 
 impl Slot {
-    fn set_ready(&self, status: WorkerStatus) {
-        let status = WorkerStatus { name: self.name.clone(), ready: true, ..status };
-        let earlier = self.fleet.statuses.insert(self.index, status.clone()).unwrap_or_default();
-        measures::worker_reported(&earlier, &status);
-        if !earlier.ready {
+    fn set_status(&self, status: WorkerStatus) {
+        let (ready, problem) = (!status.draining, if status.draining { "draining" } else { "" }.to_owned());
+        let status = WorkerStatus { name: self.name.clone(), ready, problem, ..status };
+        if self.fleet.statuses.insert(self.number, status).is_none_or(|earlier| earlier.ready != ready) {
             self.fleet.publish_readiness();
         }
     }
 
     /// Logs the problem, unless it is the same as last time.
     fn set_problem(&self, problem: String) {
-        self.fleet.statuses.alter(&self.index, |_, earlier| {
-            if earlier.problem != problem {
-                tracing::warn!("worker {} is not ready: {problem}", self.name);
-            }
-            WorkerStatus { name: earlier.name, device: earlier.device, problem, ..Default::default() }
-        });
+        self.fleet.statuses.alter(
+            &self.number,
+            |_, WorkerStatus { name, device, model, problem: earlier, .. }| {
+                if earlier != problem {
+                    tracing::warn!("worker {name} is not ready: {problem}");
+                }
+                WorkerStatus { name, device, model, problem, ..Default::default() }
+            },
+        );
         self.fleet.publish_readiness();
     }
 }
 
-/// A worker's time in the fleet. Dropping it stops new placements and ends the worker's streams.
-struct Membership<'a> {
-    fleet: &'a Fleet,
-    id: WorkerId,
-}
-
-impl Drop for Membership<'_> {
+impl Drop for Slot {
     fn drop(&mut self) {
-        self.fleet.gate.update(|admission| admission.worker_left(self.id));
-        if let Some((_, link)) = self.fleet.links.remove(&self.id) {
-            link.lost.cancel();
-        }
+        self.fleet.statuses.remove(&self.number);
+        self.fleet.catalog.withdraw(self.number);
+        self.fleet.publish_readiness();
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{ExitStatus, Stdio},
     sync::Arc,
     time::Duration,
 };
@@ -16,22 +16,25 @@ use plimsoll_plan::{
     options::{EngineOptions, ModelOptions},
     source,
 };
+use plimsoll_telemetry::{LogFormat, LogOptions};
 use tokio::{
-    io::{AsyncBufReadExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{Child, Command},
-    time,
+    time::{self, Instant},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Fleet, Slot, endpoint,
+    Dialer, Fleet, Slot,
     watch::{Parting, follow},
 };
+use crate::measures;
 
 const WORKER: &str = "plimsoll-worker";
-/// How long a worker that has gone quiet may take to exit by itself, and the pause before its restart.
+/// How long a worker that has gone quiet may take to exit by itself.
 const GRACE: Duration = Duration::from_secs(1);
-/// The pause doubles after each restart that fails, up to this.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The pause before a restart doubles up to this, until a worker has lasted as long.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
@@ -39,15 +42,25 @@ pub struct Supervisor {
     devices: Vec<DeviceChoice>,
     model: ModelOptions,
     engine: EngineOptions,
+    logs: LogOptions,
+    /// For a worker that is sent SIGTERM itself.
+    drain_timeout: Duration,
+    dialer: Dialer,
 }
 
 impl Supervisor {
     /// Finds the worker program and asks it for the devices, so that a wrong one fails before any download.
-    pub async fn new(asked: &[DeviceChoice], model: ModelOptions, mut engine: EngineOptions) -> Result<Self> {
+    pub async fn new(
+        asked: &[DeviceChoice],
+        model: ModelOptions,
+        mut engine: EngineOptions,
+        logs: LogOptions,
+        drain_timeout: Duration,
+    ) -> Result<Self> {
         let beside_us =
             env::current_exe().map(|path| path.with_file_name(WORKER)).ok().filter(|path| path.exists());
         let program = beside_us.unwrap_or_else(|| WORKER.into());
-        let mut query = command(&program);
+        let mut query = command(&program, logs);
         let answer =
             query.arg("devices").args(asked.iter().map(ToString::to_string)).stderr(Stdio::inherit());
         let missing = || {
@@ -70,7 +83,7 @@ impl Supervisor {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             engine.threads = Some((cores / devices.len()).clamp(1, 1024) as u16);
         }
-        Ok(Self { program, devices, model, engine })
+        Ok(Self { program, devices, model, engine, logs, drain_timeout, dialer: Dialer::with_new_secret() })
     }
 
     /// Runs until `shutdown`, or until a worker cannot start. All workers are gone when it returns.
@@ -101,17 +114,18 @@ impl Supervisor {
     ) -> Result<()> {
         let mut pause = None;
         while !shutdown.is_cancelled() {
-            let (problem, wait) = match (self.run_once(device, folder, slot, shutdown).await, pause) {
-                (Ok(None), _) => break,
-                (Ok(Some(problem)), _) => (problem, GRACE),
-                (Err(error), None) => {
+            let started = Instant::now();
+            let (problem, has_lasted) = match self.run_once(device, folder, slot, shutdown).await {
+                Ok(None) => break,
+                Ok(Some(problem)) => (problem, started.elapsed() >= LONGEST_PAUSE),
+                Err(error) if pause.is_none() => {
                     return Err(error.context(format!("the worker for {device} could not start")));
                 }
-                (Err(error), Some(last)) => {
-                    (format!("its last start failed: {error:#}"), LONGEST_PAUSE.min(last * 2))
-                }
+                Err(error) => (format!("its last start failed: {error:#}"), false),
             };
+            let wait = pause.filter(|_| !has_lasted).map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last * 2));
             slot.set_problem(format!("restarting, because {problem}"));
+            measures::worker_restarted();
             shutdown.run_until_cancelled(time::sleep(*pause.insert(wait))).await;
         }
         Ok(())
@@ -126,7 +140,7 @@ impl Supervisor {
         shutdown: &CancellationToken,
     ) -> Result<Option<String>> {
         let mut child = self.spawn(device, folder, "--listen=127.0.0.1:0")?;
-        let outcome = shutdown.run_until_cancelled(attend(&mut child, slot)).await;
+        let outcome = shutdown.run_until_cancelled(attend(&mut child, slot, &self.dialer)).await;
         let _ = child.kill().await;
         outcome.transpose()
     }
@@ -136,10 +150,11 @@ impl Supervisor {
         let folder = source::locate_config(&self.model).await?;
         if !Headers::are_in(&folder) {
             for &device in &self.devices {
-                let status = self.spawn(device, &folder, "--check")?.wait().await?;
+                let output = self.spawn(device, &folder, "--check")?.wait_with_output().await?;
+                let cause = last_words(&String::from_utf8_lossy(&output.stdout), output.status);
                 ensure!(
-                    status.success(),
-                    "the model cannot run on {device}, so its weights were not fetched"
+                    output.status.success(),
+                    "the model cannot run on {device}, so its weights were not fetched: {cause}"
                 );
             }
         }
@@ -147,7 +162,9 @@ impl Supervisor {
     }
 
     fn spawn(&self, device: DeviceChoice, folder: &Path, mode: &str) -> Result<Child> {
-        let mut worker = command(&self.program);
+        let mut worker = command(&self.program, self.logs);
+        worker.envs(self.dialer.secret.iter().map(|secret| ("PLIMSOLL_WORKER_SECRET", secret.reveal())));
+        worker.arg(format!("--drain-timeout={}", self.drain_timeout.as_secs_f64()));
         worker.args([mode, &format!("--device={device}"), &format!("--parent={}", std::process::id())]);
         worker
             .arg(format!("--model-name={}", self.model.name()))
@@ -160,7 +177,7 @@ impl Supervisor {
     }
 }
 
-fn command(program: &Path) -> Command {
+fn command(program: &Path, logs: LogOptions) -> Command {
     let mut command = Command::new(program);
     // The settings have been read here, and are passed on as flags.
     for (name, _) in env::vars_os()
@@ -168,22 +185,36 @@ fn command(program: &Path) -> Command {
     {
         command.env_remove(name);
     }
+    command.envs((logs.log_format == LogFormat::Json).then_some(("PLIMSOLL_LOG_FORMAT", "json")));
     // In its own process group, a worker is not sent the terminal's Ctrl-C ahead of us.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
     command
 }
 
 /// Follows a worker while it serves, and returns why it stopped. Fails if it never could serve.
-async fn attend(child: &mut Child, slot: &Slot) -> Result<String> {
-    let mut output = BufReader::new(child.stdout.take().context("its output is not piped")?).lines();
-    let Some(address) = output.next_line().await? else { bail!("it ended with {}", child.wait().await?) };
-    let Err(parting) = follow(slot, &endpoint(&address).map_err(anyhow::Error::msg)?).await;
+async fn attend(child: &mut Child, slot: &Slot, dialer: &Dialer) -> Result<String> {
+    let (mut output, mut said) =
+        (BufReader::new(child.stdout.take().context("its output is not piped")?), String::new());
+    output.read_line(&mut said).await?;
+    let place = said.trim().parse::<std::net::SocketAddr>();
+    let mut ending = async |mut said: String| {
+        output.read_to_string(&mut said).await?;
+        anyhow::Ok(last_words(&said, child.wait().await?))
+    };
+    let Ok(place) = place else { bail!(ending(said).await?) };
+    let Err(parting) =
+        follow(slot, dialer, &place.to_string().parse().map_err(anyhow::Error::msg)?, place).await;
     let problem = match parting {
         Parting::Unusable(error) => return Err(error),
         Parting::Lost(problem) => problem,
     };
-    match time::timeout(GRACE, child.wait()).await {
-        Ok(status) => Ok(format!("it ended with {}", status?)),
-        Err(_) => Ok(problem),
-    }
+    slot.set_problem(problem.clone());
+    time::timeout(GRACE, ending(String::new())).await.unwrap_or(Ok(problem))
+}
+
+/// A worker's own error, or else how it ended.
+fn last_words(output: &str, status: ExitStatus) -> String {
+    output
+        .split_once("error: ")
+        .map_or_else(|| format!("it ended with {status}"), |(_, error)| error.trim().to_owned())
 }

@@ -104,6 +104,11 @@ impl Images {
         self.0.iter().map(|image| image.cost.tokens).sum()
     }
 
+    /// What the scheduler holds for them.
+    pub fn file_bytes(&self) -> Bytes {
+        self.0.iter().map(|image| image.cost.file).sum()
+    }
+
     /// The most that a worker holds for them.
     pub fn host_bytes(&self) -> Bytes {
         host_bytes(self.0.iter().map(|image| &image.cost))

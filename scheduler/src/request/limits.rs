@@ -1,5 +1,7 @@
 //! How large the parts of a request may be. `docs/api.md` lists the same numbers.
 
+use std::ops::RangeInclusive;
+
 use plimsoll_proto::Failure;
 
 use super::{CheckedSettings, Prompt};
@@ -11,6 +13,7 @@ pub const MAX_BIASES: usize = 4096;
 pub const MAX_CHOICES: usize = 128;
 /// The prompts of one request, each counted once for each choice.
 pub const MAX_PROMPTS: usize = 1024;
+pub const PRIORITIES: RangeInclusive<i32> = -1000..=1000;
 pub const MAX_MESSAGES: usize = 10_000;
 pub const MAX_IMAGES: usize = 64;
 /// Over all the messages of a chat.

@@ -12,11 +12,13 @@ use super::{
     Chat, Constraint, Form, Images, Input, Lane, Prompt, controls::Controls, images::Vision,
     template::ChatTemplate,
 };
+use crate::admission::ModelId;
 
 /// Where a text is cut, the last few tokens may differ from those of the whole.
 const TOKENS_NEAR_A_CUT: usize = 64;
 
 pub struct Model {
+    pub id: ModelId,
     /// As the worker gave it.
     pub source: proto::Model,
     pub vocabulary: Vocabulary,
@@ -61,7 +63,17 @@ impl Model {
         } else {
             source.end_token_ids.clone()
         };
-        Ok(Self { source, vocabulary, end_tokens, tokenizer, template, tool_template, controls, vision })
+        Ok(Self {
+            id: ModelId::default(),
+            source,
+            vocabulary,
+            end_tokens,
+            tokenizer,
+            template,
+            tool_template,
+            controls,
+            vision,
+        })
     }
 
     pub fn name(&self) -> &str {

@@ -7,7 +7,10 @@ use plimsoll_proto::{Failure, MAX_LOGPROBS, v1::Sampling};
 
 use super::{
     Model,
-    limits::{MAX_BIASES, MAX_CHOICES, MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, at_most},
+    limits::{
+        MAX_BIASES, MAX_CHOICES, MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, PRIORITIES,
+        at_most,
+    },
 };
 
 /// A request's settings as the client gave them.
@@ -30,6 +33,7 @@ pub struct Settings {
     pub n: Option<i32>,
     pub logprobs: Option<i32>,
     pub echo: bool,
+    pub priority: i32,
 }
 
 /// Settings that have been checked, with the model's defaults filled in.
@@ -45,6 +49,7 @@ pub struct CheckedSettings {
     choices: usize,
     logprobs: Option<u32>,
     echo: bool,
+    priority: i32,
 }
 
 impl Settings {
@@ -67,6 +72,7 @@ impl Settings {
             choices: within("n", self.n, 1..=MAX_CHOICES as i32)?.unwrap_or(1) as usize,
             logprobs: within("logprobs", self.logprobs, 0..=MAX_LOGPROBS as i32)?.map(|top| top as u32),
             echo: self.echo,
+            priority: within("priority", Some(self.priority), PRIORITIES)?.unwrap_or(0),
             stop_strings: stop_strings(self.stop)?,
         })
     }
@@ -164,6 +170,10 @@ impl CheckedSettings {
 
     pub fn logprobs(&self) -> Option<u32> {
         self.logprobs
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.priority
     }
 
     pub fn echo(&self) -> bool {

@@ -16,7 +16,7 @@ use plimsoll_proto::{
     worker::v1::Scores,
 };
 
-pub use self::relay::{Relay, Task};
+pub use self::relay::{Relay, Rules, Task};
 
 /// Each prompt has a `Start`, any `Echo`s, and then for each choice its `Delta`s and one `Finish`.
 /// Choices are numbered through all the prompts of a request.

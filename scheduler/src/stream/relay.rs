@@ -9,6 +9,7 @@ use tokio::{
     sync::Mutex,
     time::{self, Instant},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Delta, Event, Finish, FinishReason, Start, Token,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     fleet::{Fleet, Progress},
     gate::Ticket,
-    measures::{self, Tally},
+    measures::Record,
     request::{CheckedSettings, Form, Model, Prompt},
 };
 
@@ -30,8 +31,16 @@ pub struct Task {
     pub form: Form,
     /// Each choice sends the images, and they take turns, so that a worker never holds them many times over.
     pub sending: Mutex<()>,
-    /// The images' files, among the bytes in flight.
-    pub _files: Hold,
+}
+
+/// What is the same for every request.
+#[derive(Clone)]
+pub struct Rules {
+    pub stall_timeout: Duration,
+    pub read_timeout: Duration,
+    pub max_replays: u32,
+    /// Ends the streams that are left when the time to drain is up.
+    pub closing: CancellationToken,
 }
 
 pub struct Relay {
@@ -41,23 +50,28 @@ pub struct Relay {
     /// The number of its first choice among all the request's.
     pub first_choice: usize,
     pub sampling: Sampling,
-    pub arrived: Instant,
+    pub record: Record,
     pub deadline: Option<Instant>,
-    pub stall_timeout: Duration,
+    pub rules: Rules,
+    /// The files of the prompt's images, among the bytes in flight.
+    pub _files: Hold,
 }
 
 impl Relay {
     /// Runs until every choice ends, one fails, the deadline passes or the stream is dropped.
     pub fn spawn(self, ticket: Ticket) -> impl Stream<Item = Result<Event, Failure>> + Send + 'static {
-        let ((outbox, events), tally) = (Outbox::new(), Tally::open());
+        let (outbox, events) = Outbox::new(self.rules.read_timeout);
         tokio::spawn(async move {
             let ending = tokio::select! {
                 ending = self.run(ticket, &outbox) => ending,
                 () = self.expired() => Err(Failure::DeadlineExceeded),
+                () = self.rules.closing.cancelled() => Err(Failure::Draining),
+                failure = outbox.neglected() => Err(failure),
                 () = outbox.abandoned() => return,
             };
-            tally.close(ending.as_ref());
-            outbox.end(ending.map(drop));
+            self.record.close(ending.as_ref());
+            drop(self);
+            outbox.end(ending.map(drop)).await;
         });
         events
     }
@@ -75,11 +89,11 @@ impl Relay {
         let unscored = if settings.echo() && settings.logprobs().is_some() { prompt.0 - 1 } else { 0 };
         let mut first = Sequence::first(self, ticket, unscored);
         let max_tokens = first.start().await?;
-        measures::request_started(prompt, first.queued);
+        self.record.started(prompt, max_tokens, &self.sampling, first.queued);
         outbox.send(Event::Start(Start { prompt, max_tokens, sampling: self.sampling }));
 
         let token = self.prefill(&mut first, unscored, outbox).await?;
-        measures::prompt_computed(Tokens(token.cached_tokens as usize), self.arrived.elapsed());
+        self.record.prompt_computed(Tokens(token.cached_tokens as usize));
         if max_tokens == Tokens(0) {
             for choice in self.first_choice..self.first_choice + settings.choices() {
                 outbox.send(Event::Finish(Finish {
@@ -145,9 +159,10 @@ impl Relay {
             }
         };
         let begun = self.finish(&sequence, &token);
-        let mut transcript = Transcript::new(&self.task);
+        let (mut transcript, mut last) = (Transcript::new(&self.task), None);
         let reason = loop {
-            measures::token_generated();
+            let now = Instant::now();
+            self.record.token_generated(last.replace(now).map(|last| now - last));
             let (delta, reason) = transcript.push(token);
             outbox.send(Event::Delta(Delta { choice: begun.choice, ..delta }));
             match reason {
@@ -155,7 +170,7 @@ impl Relay {
                 None => token = generated(sequence.next().await?)?,
             }
         };
-        let (completion, total) = (sequence.generated(), self.arrived.elapsed());
+        let (completion, total) = (sequence.generated(), self.record.arrived.elapsed());
         drop(sequence);
         outbox.send(Event::Finish(Finish { reason: reason.clone(), completion, total, ..begun }));
         Ok(reason)
@@ -163,7 +178,7 @@ impl Relay {
 
     /// How a choice would end if it were cut off at its first token, which has just come.
     fn finish(&self, sequence: &Sequence, first_token: &proto::Token) -> Finish {
-        let elapsed = self.arrived.elapsed();
+        let elapsed = self.record.arrived.elapsed();
         Finish {
             choice: self.first_choice + sequence.choice,
             reason: FinishReason::Length,

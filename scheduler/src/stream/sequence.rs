@@ -1,4 +1,11 @@
-//! One choice on the workers: wait for a place, run, and again if the worker hands it back.
+//! One choice on the workers: wait for a place, run, and go on elsewhere if it must leave its worker.
+//!
+//! Sampling depends only on the settings and the tokens so far, so any worker with the same weights can go on with
+//! it. Its text, stop strings and tool calls are followed in the scheduler, and notice nothing.
+//!
+//! A request may be what kills its workers. So its replays are capped, and it is a suspect after a loss that came
+//! before it had another token, and throughout its last replay. Suspects never share a worker, and a loss beside
+//! one counts against nobody else. A request that kills workers therefore fails alone.
 
 use std::time::Duration;
 
@@ -8,13 +15,12 @@ use tokio::time::{self, Instant};
 
 use super::Relay;
 use crate::{
-    admission::{Demand, Placement},
-    fleet::{Progress, TokenStream},
+    admission::{Demand, LeaseId},
+    fleet::{Link, Progress, TokenStream},
     gate::Ticket,
+    measures::Resume,
 };
 
-/// How many workers may be lost just as they are called, before the request fails.
-const MAX_FALSE_STARTS: usize = 3;
 /// The pause after a worker hands a request back without having moved it on.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -26,32 +32,52 @@ pub struct Sequence<'a> {
     pub choice: usize,
     /// The most that it generates. The first worker to take its prompt sets this for all choices.
     promised: Option<Tokens>,
+    /// Those that its output so far came from.
+    weights: Option<u64>,
     /// How many tokens at the end of the prompt are still to be scored.
     unscored: usize,
     generated: Vec<u32>,
-    stream: Option<TokenStream>,
+    call: Option<Call>,
+    /// The lost workers that count against it.
+    losses: u32,
+    on_probation: bool,
     /// How long it waited for its first worker.
     pub queued: Duration,
 }
 
+/// Its time on one worker.
+struct Call {
+    stream: TokenStream,
+    lease: LeaseId,
+    weights: u64,
+    has_generated: bool,
+}
+
 impl<'a> Sequence<'a> {
     pub fn first(relay: &'a Relay, ticket: Ticket, unscored: usize) -> Self {
+        let (choice, promised, weights, generated, call, losses, on_probation, queued) = Default::default();
         Self {
             relay,
             ticket,
-            choice: 0,
-            promised: None,
+            choice,
+            promised,
+            weights,
             unscored,
-            generated: Vec::new(),
-            stream: None,
-            queued: Duration::ZERO,
+            generated,
+            call,
+            losses,
+            on_probation,
+            queued,
         }
     }
 
     /// Another choice. Once this one has a token, the prompt's pages are there to be shared.
     pub fn fork(&self, choice: usize) -> Self {
-        let ticket = self.ticket.fork(choice, self.demand(0));
-        Self { choice, promised: self.promised, ..Self::first(self.relay, ticket, 0) }
+        let ticket = self.ticket.fork(
+            choice,
+            Demand { tokens: self.relay.prompt.demand().tokens, suspect: false, ..self.demand() },
+        );
+        Self { choice, promised: self.promised, weights: self.weights, ..Self::first(self.relay, ticket, 0) }
     }
 
     pub fn generated(&self) -> Tokens {
@@ -66,61 +92,105 @@ impl<'a> Sequence<'a> {
         Ok(self.promised.unwrap_or_default())
     }
 
-    /// Sampling depends only on the settings and the tokens so far, so any worker can go on with it.
     pub async fn next(&mut self) -> Result<Progress, Failure> {
         let mut handed_back = None;
-        loop {
-            if let Some(stream) = &mut self.stream
-                && let Some(progress) = stream.next().await?
-            {
-                match &progress {
-                    Progress::Scored(_) => self.unscored = self.unscored.saturating_sub(1),
-                    Progress::Generated(token) => self.generated.push(token.id),
+        while let Some(call) = &mut self.call {
+            let event = tokio::select! {
+                biased;
+                () = self.ticket.displaced(call.lease) => Err(Resume::Displaced),
+                event = call.stream.next() => event.transpose().ok_or(Resume::HandedBack),
+            };
+            let cause = match event {
+                Ok(Ok(progress)) => {
+                    self.weights = Some(call.weights);
+                    call.has_generated |= matches!(progress, Progress::Generated(_));
+                    self.take(&progress);
+                    return Ok(progress);
                 }
-                return Ok(progress);
-            }
-            self.stream = None;
+                Ok(Err(failure)) => {
+                    let was_fruitless = !call.has_generated;
+                    self.survive(failure, was_fruitless).map(|()| Resume::WorkerLost)?
+                }
+                Err(cause) => cause,
+            };
+            self.call = None;
             match handed_back {
+                _ if cause != Resume::HandedBack => {}
                 None => handed_back = Some(Instant::now()),
-                Some(since) if since.elapsed() >= self.relay.stall_timeout => {
-                    return Err(self.ticket.out_of_memory());
+                Some(since) if since.elapsed() >= self.relay.rules.stall_timeout => {
+                    return Err(self.ticket.out_of_memory(self.demand()));
                 }
                 Some(_) => time::sleep(RETRY_AFTER).await,
             }
-            self.ticket.requeue(self.demand(self.generated.len()));
+            self.relay.record.resumes(cause);
+            self.ticket.requeue(self.demand());
             self.find_worker().await?;
+        }
+        Err(Failure::Internal("a choice was read before it had started".to_owned()))
+    }
+
+    fn take(&mut self, progress: &Progress) {
+        match progress {
+            Progress::Scored(_) => self.unscored = self.unscored.saturating_sub(1),
+            Progress::Generated(token) => {
+                self.generated.push(token.id);
+                self.on_probation = false;
+                self.ticket.generated(self.is_suspect());
+            }
         }
     }
 
-    fn demand(&self, generated: usize) -> Demand {
+    /// Fails unless the failure is a lost worker, and the sequence has a replay left.
+    fn survive(&mut self, failure: Failure, was_fruitless: bool) -> Result<(), Failure> {
+        if !matches!(failure, Failure::WorkerLost(_)) {
+            return Err(failure);
+        }
+        self.losses += u32::from(!self.ticket.lost());
+        self.on_probation = was_fruitless;
+        if self.losses > self.relay.rules.max_replays { Err(failure) } else { Ok(()) }
+    }
+
+    fn is_suspect(&self) -> bool {
+        self.on_probation || self.losses > 0 && self.losses == self.relay.rules.max_replays
+    }
+
+    fn demand(&self) -> Demand {
         let new = self.relay.prompt.demand();
         let context = new.context.max(new.tokens + self.promised.unwrap_or_default());
-        Demand { tokens: new.tokens + Tokens(generated), context, ..new }
+        Demand {
+            tokens: new.tokens + self.generated(),
+            context,
+            weights: self.weights,
+            suspect: self.is_suspect(),
+            ..new
+        }
     }
 
     async fn find_worker(&mut self) -> Result<(), Failure> {
-        let mut false_starts = 0;
         loop {
-            let placement = self.ticket.placed(self.relay.stall_timeout).await?;
-            match self.call(placement).await {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
-                Err(Failure::WorkerLost(_)) if false_starts < MAX_FALSE_STARTS => false_starts += 1,
-                Err(failure) => return Err(failure),
+            let waiting = self.relay.record.waiting();
+            let placement = self.ticket.placed().await?;
+            drop(waiting);
+            if let Some(link) = self.relay.fleet.link(placement.worker) {
+                match self.call(link, placement.lease).await {
+                    Ok(()) if self.call.is_some() => return Ok(()),
+                    Ok(()) => {}
+                    Err(failure) => self.survive(failure, true)?,
+                }
             }
-            self.ticket.requeue(self.demand(self.generated.len()));
+            self.ticket.requeue(self.demand());
         }
     }
 
-    /// Whether the worker accepts.
-    async fn call(&mut self, placement: Placement) -> Result<bool, Failure> {
-        let Relay { fleet, task, prompt, sampling, deadline, .. } = self.relay;
-        let (link, settings) = (fleet.link(placement.worker, &task.model)?, &task.settings);
+    /// Afterwards it has a call, unless the worker has declined.
+    async fn call(&mut self, link: Link, lease: LeaseId) -> Result<(), Failure> {
+        let Relay { task, prompt, sampling, deadline, record, .. } = self.relay;
+        let (settings, weights) = (&task.settings, link.capacity.weights);
         let max_tokens =
             self.promised.unwrap_or(settings.max_tokens(Tokens(prompt.ids.len()), link.capacity.max_context));
         let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let request = proto::GenerateRequest {
-            lease: placement.lease.0,
+            lease: lease.0,
             token_ids: [&prompt.ids[..], &self.generated].concat(),
             generated: self.generated.len() as u32,
             // A worker always picks a token, even if only the prompt's scores are wanted.
@@ -133,13 +203,14 @@ impl<'a> Sequence<'a> {
             unscored: self.unscored as u32,
             grammar: task.form.grammar.as_ref().map(|grammar| grammar.lark.clone()),
             timeout: time_left.and_then(|left| left.try_into().ok()),
+            cache_scope: record.caller.tenant.scope.clone(),
             images: prompt.images.for_a_worker(),
         };
         let _turn = if request.images.is_empty() { None } else { Some(task.sending.lock().await) };
-        self.stream = link.generate(request).await?;
-        if self.stream.is_some() {
+        if let Some(stream) = link.generate(request, record.headers()).await? {
+            self.call = Some(Call { stream, lease, weights, has_generated: false });
             self.promised = Some(max_tokens);
         }
-        Ok(self.stream.is_some())
+        Ok(())
     }
 }

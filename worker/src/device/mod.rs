@@ -99,7 +99,7 @@ impl Device {
                 open_card(card, asked, || driver::load_libtorch_cuda(card, allocator_cap(card)))
             }),
             DeviceChoice::Sim(card) => open_card(card, asked, || {
-                sim::install(card, CUDA_CONTEXT, allocator_cap(card));
+                sim::install(card, CUDA_CONTEXT, allocator_cap(card), options.sim_fault);
                 Ok(options.sim_neighbour.clone().map_or(Ok(()), sim::follow_neighbour)?)
             }),
         };
@@ -107,8 +107,10 @@ impl Device {
         if asked_limit.is_some_and(|asked| asked > limit) {
             tracing::warn!("--memory-limit is {asked}, but {choice} has only {limit}");
         }
-        if options.sim_neighbour.is_some() && !matches!(choice, DeviceChoice::Sim(_)) {
-            tracing::warn!("--sim-neighbour has no effect on {choice}, which is not simulated");
+        if (options.sim_neighbour.is_some() || options.sim_fault.is_some())
+            && !matches!(choice, DeviceChoice::Sim(_))
+        {
+            tracing::warn!("the --sim flags have no effect on {choice}, which is not simulated");
         }
 
         // libtorch counts physical cores, but does not know of a container's CPU quota.

@@ -14,6 +14,8 @@ pub struct Job {
     pub prompt: Tokens,
     /// The tiles of the prompt's images, in order.
     pub tiles: Vec<Tile>,
+    /// It shares cached prefixes only with jobs of the same scope.
+    pub scope: String,
     /// How many of the tokens, at the end, are still to be scored. Never the first.
     pub unscored: usize,
     /// A sequence that is shorter than this takes no stop token.
@@ -61,7 +63,7 @@ impl Job {
     }
 
     pub fn up_to(&self, end: usize) -> Content<'_> {
-        Content { tokens: &self.tokens[..end], tiles: &self.tiles }
+        Content { tokens: &self.tokens[..end], tiles: &self.tiles, scope: &self.scope }
     }
 
     /// The tokens that may come next, unless all may.

@@ -29,7 +29,7 @@ use self::{
     recovery::{Attempt, Recovery},
     runner::Runner,
 };
-use crate::{Error, Result, device::Usage};
+use crate::{Error, Result, device::Usage, pulse};
 
 /// How often an idle engine reports, and how often any engine asks the driver about memory.
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -91,6 +91,7 @@ impl Engine {
     /// Runs until `inbox` closes, or fails with an error after which the device cannot be trusted.
     pub fn run(mut self, inbox: &Receiver<(Job, Client)>, mut publish: impl FnMut(Report)) -> Result<()> {
         loop {
+            pulse::beat();
             publish(self.report());
             let patience = if self.batcher.is_idle() { HEARTBEAT } else { Duration::ZERO };
             let first = match inbox.recv_timeout(patience) {

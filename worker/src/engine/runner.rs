@@ -28,6 +28,8 @@ pub struct Runner {
     pub plan: MemoryPlan,
     /// Set if the model takes images.
     pub preprocessor: Option<Preprocessor>,
+    /// The same on any worker with the same weights.
+    pub fingerprint: u64,
     pub(super) headers: Headers,
     pub(super) backend: Box<dyn Backend>,
     /// For offloaded layers, if there are any.

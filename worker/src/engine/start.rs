@@ -43,6 +43,7 @@ pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<
     let headers = Headers::read(folder, &mut config)?;
     let preprocessor = Preprocessor::read(folder, &config)?;
     let config = config.quantized(options.quantize).map_err(anyhow::Error::msg)?;
+    let fingerprint = headers.fingerprint(&config)?;
     let mut target = Target::new(&config, device.processor, headers.stored_dtype(), options)
         .map_err(anyhow::Error::msg)?;
     place(&mut device, &config, &mut target)?;
@@ -61,6 +62,7 @@ pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<
         target,
         plan,
         preprocessor,
+        fingerprint,
         headers,
         backend,
         host_backend,

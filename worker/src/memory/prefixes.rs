@@ -14,22 +14,29 @@ use super::PageId;
 use crate::image::{Tile, overlapping};
 
 /// The start of a sequence: all that its keys and values depend on.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Content<'a> {
     pub tokens: &'a [u32],
     /// They may go on past `tokens`.
     pub tiles: &'a [Tile],
+    /// Sequences in different scopes share nothing.
+    pub scope: &'a str,
 }
 
 impl<'a> Content<'a> {
-    /// For each full page from `first` on, its tokens and then the identities of its tiles.
+    /// For each full page from `first` on, its tokens and then the identities of its tiles. The first has the scope too.
     pub(super) fn pages(self, size: PageSize, first: usize) -> impl Iterator<Item = Cow<'a, [u32]>> {
         let size = size.get();
         self.tokens.chunks_exact(size).enumerate().skip(first).map(move |(page, tokens)| {
-            match overlapping(self.tiles, page * size..(page + 1) * size) {
-                [] => Cow::Borrowed(tokens),
-                tiles => tokens.iter().copied().chain(tiles.iter().flat_map(Tile::identity)).collect(),
+            let (tiles, scope) = (
+                overlapping(self.tiles, page * size..(page + 1) * size),
+                if page == 0 { self.scope } else { "" },
+            );
+            if tiles.is_empty() && scope.is_empty() {
+                return Cow::Borrowed(tokens);
             }
+            let scope = scope.bytes().map(u32::from).chain([scope.len() as u32]);
+            tokens.iter().copied().chain(tiles.iter().flat_map(Tile::identity)).chain(scope).collect()
         })
     }
 }

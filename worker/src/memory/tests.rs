@@ -22,7 +22,7 @@ fn pages_for(tokens: &[u32]) -> Pages {
 /// Starts a table again. Returns the tokens that it reuses, or `None` if there is no room.
 fn start(table: &mut PageTable, tokens: &[u32]) -> Option<usize> {
     table.clear();
-    let reused = table.reuse(Content { tokens, tiles: &[] });
+    let reused = table.reuse(Content { tokens, ..Content::default() });
     let has_room = table.grow_to(pages_for(tokens));
     if !has_room {
         table.clear();
@@ -85,7 +85,7 @@ proptest! {
             }
             let (table, tokens) = &mut sequences[index];
             (computed..tokens.len()).for_each(|at| _ = contents.insert(table.pages()[at / PAGE], up_to(tokens, at / PAGE)));
-            table.record(Content { tokens, tiles: &[] });
+            table.record(Content { tokens, ..Content::default() });
 
             for (table, tokens) in &sequences {
                 prop_assert_eq!(table.held(), pages_for(tokens));
@@ -108,7 +108,7 @@ fn a_prefix_is_evicted_from_its_end_and_after_older_ones() {
     let run = |tokens: &[u32]| {
         let mut table = pool.empty_table();
         let reused = start(&mut table, tokens).unwrap();
-        table.record(Content { tokens, tiles: &[] });
+        table.record(Content { tokens, ..Content::default() });
         reused
     };
     let (first, second) = ([1; 6], [2; 6]);

@@ -9,7 +9,7 @@ use plimsoll_plan::config::{self, Activation, Heads};
 use tch::{Kind, Tensor};
 
 use super::rotary::Angles;
-use crate::{Error, Result, backend::Matrix, scalar::scalar, weights::Weights};
+use crate::{Error, Result, backend::Matrix, pulse, scalar::scalar, weights::Weights};
 
 /// How a layer's rows see each other.
 pub struct Pass<'a> {
@@ -26,6 +26,7 @@ pub struct Linear {
 
 impl Linear {
     pub fn load(weights: &Weights, linear: &config::Linear) -> Result<Self> {
+        pulse::beat();
         let biases: Vec<_> =
             linear.modules.iter().map(|module| (format!("{}.bias", module.name), module.outputs)).collect();
         Ok(Self {
@@ -160,6 +161,7 @@ impl Layer {
     }
 
     pub fn forward(&self, mut x: Tensor, pass: &Pass) -> Result<Tensor> {
+        pulse::beat();
         x = x.f_add_(&self.attention.forward(&self.attention_norm.forward(&x)?, pass)?)?;
         Ok(x.f_add_(&self.mlp.forward(&self.mlp_norm.forward(&x)?)?)?)
     }

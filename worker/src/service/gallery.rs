@@ -2,24 +2,33 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use plimsoll_images::{Cost, Header, host_bytes};
 use plimsoll_plan::{
     budget::{Budget, Hold},
     tiling::Tiling,
+    units::Bytes,
 };
 use plimsoll_proto::{Failure, worker::v1 as proto};
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::image::{Digest, Image, Tile};
 
+/// An image that no sequence shows is kept this long, for the next choice or turn, unless its memory is needed.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+const MOST_KEPT: usize = 256;
+
+/// Each with when it was last seen to be shown.
+type Shown = HashMap<Digest, (Arc<Image>, Instant)>;
+
 pub struct Gallery {
     tiling: Tiling,
-    pub(super) memory: Budget,
-    /// Sequences that show the same file share its tiles, as the choices of a request do.
-    shown: Mutex<HashMap<Digest, Weak<Image>>>,
+    memory: Budget,
+    /// Sequences that show the same file in the same scope share its tiles, as the choices of a request do.
+    shown: Mutex<Shown>,
     decoder: Arc<Semaphore>,
 }
 
@@ -37,14 +46,19 @@ impl Gallery {
     }
 
     /// The tiles of a prompt with this many tokens, or `None` if there is no memory for them now.
-    pub async fn open(&self, images: Vec<proto::Image>, prompt: usize) -> Result<Option<Vec<Tile>>, Failure> {
+    pub async fn open(
+        &self,
+        images: Vec<proto::Image>,
+        prompt: usize,
+        scope: String,
+    ) -> Result<Option<Vec<Tile>>, Failure> {
         let tiling = self.tiling;
-        let arrivals = spawn_blocking(move || inspect(images, &tiling, prompt)).await;
+        let arrivals = spawn_blocking(move || inspect(images, &tiling, prompt, &scope)).await;
         let arrivals =
             arrivals.map_err(|_| Failure::Internal("reading an image's header failed".to_owned()))??;
         let held: Vec<_> = arrivals.iter().map(|arrival| self.find(&arrival.digest)).collect();
         let new = arrivals.iter().zip(&held).filter(|(_, held)| held.is_none());
-        let Some(mut memory) = self.memory.take(host_bytes(new.map(|(arrival, _)| &arrival.cost))) else {
+        let Some(mut memory) = self.take(host_bytes(new.map(|(arrival, _)| &arrival.cost))) else {
             return Ok(None);
         };
 
@@ -85,23 +99,48 @@ impl Gallery {
         let crashed = |_| Failure::image(&field, "is damaged in a way that made its decoder give up");
         let (image, memory, _turn) = spawn_blocking(work).await.map_err(crashed)?;
         let image = image.map_err(|error| Failure::image(&field, error))?;
-        let mut shown = self.shown();
-        shown.retain(|_, image| image.strong_count() > 0);
-        shown.insert(digest, Arc::downgrade(&image));
+        self.shown().insert(digest, (Arc::clone(&image), Instant::now()));
         Ok((image, memory))
     }
 
-    fn find(&self, digest: &Digest) -> Option<Arc<Image>> {
-        self.shown().get(digest)?.upgrade()
+    /// What sequences hold, and what is being decoded. It also lets go of what has been kept long enough.
+    pub fn held(&self) -> Bytes {
+        let (mut shown, now, mut kept, mut count) = (self.shown(), Instant::now(), Bytes(0), 0);
+        shown.retain(|_, (image, seen)| {
+            if Arc::strong_count(image) > 1 {
+                *seen = now;
+                return true;
+            }
+            let stays = count < MOST_KEPT && now - *seen < KEPT_FOR;
+            (kept, count) = (kept + image.memory.bytes() * usize::from(stays), count + usize::from(stays));
+            stays
+        });
+        self.memory.used().saturating_sub(kept)
     }
 
-    fn shown(&self) -> MutexGuard<'_, HashMap<Digest, Weak<Image>>> {
+    fn take(&self, bytes: Bytes) -> Option<Hold> {
+        self.memory.take(bytes).or_else(|| {
+            self.shown().retain(|_, (image, _)| Arc::strong_count(image) > 1);
+            self.memory.take(bytes)
+        })
+    }
+
+    fn find(&self, digest: &Digest) -> Option<Arc<Image>> {
+        self.shown().get(digest).map(|(image, _)| Arc::clone(image))
+    }
+
+    fn shown(&self) -> MutexGuard<'_, Shown> {
         self.shown.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn inspect(images: Vec<proto::Image>, tiling: &Tiling, prompt: usize) -> Result<Vec<Arrival>, Failure> {
-    let mut free_from = 0;
+fn inspect(
+    images: Vec<proto::Image>,
+    tiling: &Tiling,
+    prompt: usize,
+    scope: &str,
+) -> Result<Vec<Arrival>, Failure> {
+    let (mut free_from, key) = (0, blake3::hash(scope.as_bytes()).into());
     let arrival = |wire: proto::Image| {
         let header = Header::read(&wire.file).map_err(|error| Failure::image(&wire.field, error))?;
         let cost = header.cost(tiling);
@@ -115,7 +154,7 @@ fn inspect(images: Vec<proto::Image>, tiling: &Tiling, prompt: usize) -> Result<
                 "must give each tile its own part of the prompt, in order",
             ));
         }
-        Ok(Arrival { digest: blake3::hash(&wire.file).into(), wire, header, cost })
+        Ok(Arrival { digest: blake3::keyed_hash(&key, &wire.file).into(), wire, header, cost })
     };
     images.into_iter().map(arrival).collect()
 }

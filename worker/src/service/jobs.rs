@@ -41,13 +41,14 @@ pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<
     };
     let tiles = match &worker.gallery {
         _ if request.images.is_empty() => Some(Vec::new()),
-        Some(gallery) => gallery.open(request.images, prompt.0).await?,
+        Some(gallery) => gallery.open(request.images, prompt.0, request.cache_scope.clone()).await?,
         None => return Err(Failure::invalid("images", "are not taken by this model")),
     };
     Ok(tiles.map(|tiles| Job {
         tokens,
         prompt,
         tiles,
+        scope: request.cache_scope,
         unscored,
         min_length: prompt + Tokens(min_tokens),
         max_length,

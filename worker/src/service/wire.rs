@@ -31,7 +31,7 @@ pub struct Identity {
     pub(super) guides: Guides,
     /// Set if the model takes images.
     pub(super) gallery: Option<Gallery>,
-    status: public::WorkerStatus,
+    pub(super) status: public::WorkerStatus,
     pub(super) plan: MemoryPlan,
     pub(super) vocab_size: usize,
 }
@@ -73,10 +73,12 @@ impl Identity {
             page_tokens: plan.page_size.get() as u32,
             page_bytes: plan.page_bytes.0 + plan.host.as_ref().map_or(0, |host| host.page_bytes.0),
             max_context_tokens,
+            weights: runner.fingerprint,
             image_bytes: plan.images.0,
             tile_workspace_bytes: tile_workspace(&runner.config, &runner.target).0,
         };
         let status = public::WorkerStatus {
+            model: name.to_owned(),
             pid: std::process::id(),
             device: runner.device.name.to_string(),
             backend: runner.backend_name(),
@@ -93,9 +95,9 @@ impl Identity {
         Self { guides: Guides::new(Arc::clone(&description)), gallery, description, status, plan, vocab_size }
     }
 
-    pub(super) fn report(&self, report: &Report) -> proto::WatchResponse {
+    pub(super) fn report(&self, report: &Report, draining: bool) -> proto::WatchResponse {
         let tokens = |pages| self.plan.page_size.tokens_in(pages).0 as u64;
-        let images = self.gallery.as_ref().map(|gallery| gallery.memory.used()).unwrap_or_default();
+        let images = self.gallery.as_ref().map(Gallery::held).unwrap_or_default();
         let memory = public::Memory {
             limit_bytes: self.plan.room.limit.0,
             used_bytes: report.usage.used.0,
@@ -127,6 +129,7 @@ impl Identity {
                 preemptions: report.preemptions,
                 oom_recoveries: report.counters.oom_recoveries,
                 memory: Some(memory),
+                draining,
                 ..self.status.clone()
             }),
         }

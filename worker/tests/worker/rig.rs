@@ -85,6 +85,7 @@ pub fn plain_job(tokens: Vec<u32>, output: usize) -> Job {
         max_length: Tokens(tokens.len() + output),
         tokens,
         tiles: Vec::new(),
+        scope: String::new(),
         unscored: 0,
         min_length: Tokens(0),
         stop_tokens: Vec::new(),

@@ -9,7 +9,7 @@ use futures::{StreamExt, stream::BoxStream};
 use plimsoll_proto::v1::{self as proto, inference_server::Inference};
 use tonic::{Request, Response, Status};
 
-use super::grpc::deadline;
+use super::grpc::{caller, deadline};
 use crate::scheduler::{Generation, Scheduler};
 
 pub struct Service(pub Arc<Scheduler>);
@@ -22,9 +22,9 @@ impl Inference for Service {
         &self,
         call: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
-        let deadline = deadline(&call);
+        let (caller, deadline) = (caller(&call)?, deadline(&call));
         let Generation { task, events, .. } =
-            self.0.generate(request::generate(call.into_inner()), deadline).await?;
+            self.0.generate(caller, request::generate(call.into_inner()), deadline).await?;
         Ok(Response::new(events.map(move |event| Ok(response::event(event?, &task))).boxed()))
     }
 
@@ -32,7 +32,9 @@ impl Inference for Service {
         &self,
         call: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::EstimateResponse>, Status> {
-        Ok(Response::new(response::estimate(self.0.estimate(request::generate(call.into_inner())?).await?)))
+        Ok(Response::new(response::estimate(
+            self.0.estimate(&caller(&call)?, request::generate(call.into_inner())?).await?,
+        )))
     }
 
     async fn tokenize(

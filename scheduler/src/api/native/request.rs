@@ -28,6 +28,7 @@ pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
         n: request.n,
         logprobs: request.logprobs,
         echo: request.echo,
+        priority: request.priority,
     };
     let chat = Chat {
         messages: request.messages,

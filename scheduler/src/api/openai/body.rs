@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use axum::{
+    body::BodyDataStream,
     extract::Request,
     http::{StatusCode, header},
 };
@@ -10,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use plimsoll_plan::units::Bytes;
 
 use super::error::Error;
-use crate::{api::intake::Intake, measures::Tally};
+use crate::api::intake::Intake;
 
 /// Most clients read no answer until they have sent everything, so the rest of a refused body is
 /// thrown away for this long.
@@ -46,10 +47,7 @@ pub async fn read(call: Request, limit: Bytes, intake: &mut Intake) -> Result<Ve
         match next {
             Ok(Some(chunk)) => match intake.add(chunk.len()) {
                 Ok(()) => body.extend_from_slice(&chunk),
-                Err(failure) => {
-                    Tally::open().close(Err(&failure));
-                    break failure.into();
-                }
+                Err(failure) => break failure.into(),
             },
             Ok(None) => return Ok(body),
             Err(error) => {
@@ -61,6 +59,10 @@ pub async fn read(call: Request, limit: Bytes, intake: &mut Intake) -> Result<Ve
             }
         }
     };
-    tokio::spawn(tokio::time::timeout(DRAIN, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+    discard(chunks);
     Err(refusal)
+}
+
+pub fn discard(mut chunks: BodyDataStream) {
+    tokio::spawn(tokio::time::timeout(DRAIN, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }

@@ -10,7 +10,7 @@ mod response;
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{Path, Request, State},
     http::{HeaderName, HeaderValue, Uri, header},
     response::{IntoResponse, Response},
@@ -18,19 +18,17 @@ use axum::{
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use plimsoll_plan::units::Bytes;
+use plimsoll_proto::{Failure, REQUEST_ID, v1::ModelStatus};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-pub use self::error::no_such_route;
-use self::{
-    error::Error,
-    request::{Endpoint, Options},
+use self::request::{Endpoint, Options};
+pub use self::{
+    body::discard,
+    error::{Error, no_such_route},
 };
 use super::{intake::Intake, json, pieces::Pieces};
-use crate::{
-    request::{Lane, Model},
-    scheduler::Scheduler,
-};
+use crate::{access::Caller, request::Lane, scheduler::Scheduler};
 
 const IGNORED_FIELDS: HeaderName = HeaderName::from_static("x-plimsoll-ignored-fields");
 const MAX_TOKENS: HeaderName = HeaderName::from_static("x-plimsoll-max-tokens");
@@ -47,15 +45,22 @@ struct Api {
     started: i64,
 }
 
-pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes, origins: Vec<HeaderValue>) -> Router {
-    let endpoint = |which| post(move |State(api): State<Api>, call: Request| api.generate(which, call));
-    let routes = Router::new()
+pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
+    let endpoint = |which| {
+        post(move |State(api): State<Api>, Extension(caller), call: Request| {
+            api.generate(which, caller, call)
+        })
+    };
+    Router::new()
         .route("/v1/completions", endpoint(Endpoint::Text))
         .route("/v1/chat/completions", endpoint(Endpoint::Chat))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .method_not_allowed_fallback(error::no_such_method)
-        .with_state(Api { scheduler, max_request, started: chrono::Utc::now().timestamp() });
+        .with_state(Api { scheduler, max_request, started: chrono::Utc::now().timestamp() })
+}
+
+pub fn with_cors(routes: Router, origins: Vec<HeaderValue>) -> Router {
     if origins.is_empty() {
         return routes;
     }
@@ -65,7 +70,13 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes, origins: Vec<Header
         .allow_origin(allowed)
         .allow_methods(AllowMethods::mirror_request())
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([IGNORED_FIELDS, MAX_TOKENS, WARNING, header::RETRY_AFTER])
+        .expose_headers([
+            IGNORED_FIELDS,
+            MAX_TOKENS,
+            WARNING,
+            header::RETRY_AFTER,
+            HeaderName::from_static(REQUEST_ID),
+        ])
         .max_age(Duration::from_secs(600));
     routes.layer(cors)
 }
@@ -87,7 +98,7 @@ pub fn cors_origin(text: &str) -> Result<HeaderValue, String> {
 }
 
 impl Api {
-    async fn generate(self, endpoint: Endpoint, call: Request) -> Result<Response, Error> {
+    async fn generate(self, endpoint: Endpoint, caller: Caller, call: Request) -> Result<Response, Error> {
         let mut intake = Intake::new(&self.scheduler.in_flight);
         let body = body::read(call, self.max_request, &mut intake).await?;
         let lane = Lane::for_text(body.len());
@@ -98,7 +109,7 @@ impl Api {
         };
 
         let answer = async {
-            let generation = self.scheduler.generate(request, None).await;
+            let generation = self.scheduler.generate(caller, request, None).await;
             drop(intake);
             let pieces = Pieces::start(generation?).await?;
             let facts = [
@@ -116,18 +127,23 @@ impl Api {
         Ok(with_headers(response, [(IGNORED_FIELDS, names(&ignored))]))
     }
 
-    fn describe(&self, model: &Model) -> Value {
-        let context = self.scheduler.status().workers.iter().map(|worker| worker.max_context_tokens).max();
-        json!({"id": model.name(), "object": "model", "created": self.started, "owned_by": "plimsoll", "max_model_len": context})
+    fn describe(&self, model: &ModelStatus) -> Value {
+        json!({"id": model.name, "object": "model", "created": self.started, "owned_by": "plimsoll", "max_model_len": model.max_context_tokens})
     }
 }
 
 async fn models(State(api): State<Api>) -> Result<Json<Value>, Error> {
-    Ok(Json(json!({"object": "list", "data": [api.describe(&*api.scheduler.model("")?)]})))
+    let models = Some(api.scheduler.models()).filter(|models| !models.is_empty()).ok_or(Failure::NoWorker)?;
+    Ok(Json(
+        json!({"object": "list", "data": Vec::from_iter(models.iter().map(|model| api.describe(model)))}),
+    ))
 }
 
 async fn model(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>, Error> {
-    Ok(Json(api.describe(&*api.scheduler.model(&name)?)))
+    api.scheduler.fleet.model(&name)?;
+    let model =
+        api.scheduler.models().into_iter().find(|model| model.name == name).ok_or(Failure::NoWorker)?;
+    Ok(Json(api.describe(&model)))
 }
 
 /// Empty values are left out.

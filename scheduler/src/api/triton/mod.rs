@@ -22,8 +22,11 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
 
 use self::{request::Options, response::Reply};
-use super::{grpc::deadline, pieces::Pieces};
-use crate::{request::Lane, scheduler::Scheduler};
+use super::{
+    grpc::{caller, deadline},
+    pieces::Pieces,
+};
+use crate::{access::Caller, request::Lane, scheduler::Scheduler};
 
 const PLATFORM: &str = "plimsoll";
 const VERSION: &str = "1";
@@ -39,7 +42,7 @@ impl Service {
     /// The name of the served model, if that is the one asked for.
     fn model(&self, name: &str, version: &str) -> Result<String, Failure> {
         check_version(version)?;
-        Ok(self.0.model(name)?.name().to_owned())
+        Ok(self.0.fleet.model(name)?.name().to_owned())
     }
 
     fn is_ready(&self) -> bool {
@@ -48,6 +51,7 @@ impl Service {
 
     async fn start(
         &self,
+        caller: Caller,
         call: proto::ModelInferRequest,
         on_a_stream: bool,
         deadline: Option<Instant>,
@@ -62,18 +66,19 @@ impl Service {
             Err(failure) => (Err(failure), Options::default()),
         };
         let generation =
-            self.0.generate(request, deadline).await.map_err(|failure| options.renamed(failure))?;
+            self.0.generate(caller, request, deadline).await.map_err(|failure| options.renamed(failure))?;
         Ok(Reply::new(Pieces::start(generation).await?, options))
     }
 
     /// A failure is one more response, so the other requests on the stream go on.
     fn answer(
         self,
+        caller: Result<Caller, Failure>,
         call: proto::ModelInferRequest,
         deadline: Option<Instant>,
     ) -> BoxStream<'static, proto::ModelStreamInferResponse> {
         let id = call.id.clone();
-        let reply = stream::once(async move { self.start(call, true, deadline).await });
+        let reply = stream::once(async move { self.start(caller?, call, true, deadline).await });
         let responses = reply.map_ok(Reply::responses).try_flatten().map(move |response| match response {
             Ok(response) => {
                 proto::ModelStreamInferResponse { infer_response: Some(response), ..Default::default() }
@@ -124,19 +129,26 @@ impl GrpcInferenceService for Service {
         &self,
         call: Request<proto::RepositoryIndexRequest>,
     ) -> Answer<proto::RepositoryIndexResponse> {
-        let ready = self.is_ready();
-        let listed = self.model("", "").ok().filter(|_| ready || !call.get_ref().ready);
-        let state = if ready { "READY" } else { "UNAVAILABLE" };
-        let models =
-            listed.map(|name| ModelIndex { name, version: VERSION.to_owned(), state: state.to_owned() });
-        Ok(Response::new(proto::RepositoryIndexResponse { models: models.into_iter().collect() }))
+        let listed = self.0.models().into_iter().filter_map(|model| {
+            let ready = self.is_ready() && model.workers_ready > 0;
+            let state = if ready { "READY" } else { "UNAVAILABLE" }.to_owned();
+            (ready || !call.get_ref().ready).then(|| ModelIndex {
+                name: model.name,
+                version: VERSION.to_owned(),
+                state,
+            })
+        });
+        Ok(Response::new(proto::RepositoryIndexResponse { models: listed.collect() }))
     }
 
     async fn model_ready(
         &self,
         call: Request<proto::ModelReadyRequest>,
     ) -> Answer<proto::ModelReadyResponse> {
-        let ready = self.is_ready() && self.model(&call.get_ref().name, &call.get_ref().version).is_ok();
+        let is_ready =
+            |name| self.0.models().iter().any(|model| model.name == name && model.workers_ready > 0);
+        let ready =
+            self.is_ready() && self.model(&call.get_ref().name, &call.get_ref().version).is_ok_and(is_ready);
         Ok(Response::new(proto::ModelReadyResponse { ready }))
     }
 
@@ -159,8 +171,8 @@ impl GrpcInferenceService for Service {
         &self,
         call: Request<proto::ModelInferRequest>,
     ) -> Answer<proto::ModelInferResponse> {
-        let deadline = deadline(&call);
-        Ok(Response::new(self.start(call.into_inner(), false, deadline).await?.whole().await?))
+        let (caller, deadline) = (caller(&call)?, deadline(&call));
+        Ok(Response::new(self.start(caller, call.into_inner(), false, deadline).await?.whole().await?))
     }
 
     async fn model_stream_infer(
@@ -168,7 +180,12 @@ impl GrpcInferenceService for Service {
         calls: Request<Streaming<proto::ModelInferRequest>>,
     ) -> Answer<Self::ModelStreamInferStream> {
         let (service, deadline) = (self.clone(), deadline(&calls));
-        let answers = calls.into_inner().map_ok(move |call| service.clone().answer(call, deadline).map(Ok));
+        let (headers, id) = (calls.metadata().clone().into_headers(), caller(&calls)?.request_id);
+        let answers = calls.into_inner().map_ok(move |call| {
+            // A stream may outlast its key.
+            let caller = service.0.access.caller(&headers, id.clone());
+            service.clone().answer(caller, call, deadline).map(Ok)
+        });
         Ok(Response::new(answers.try_flatten_unordered(MAX_REQUESTS_ON_A_STREAM).boxed()))
     }
 }

@@ -8,6 +8,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <set>
+#include <thread>
 
 #include "sim.h"
 
@@ -50,6 +51,15 @@ std::vector<at::Tensor> tensors_from(const torch::jit::Stack& stack, size_t firs
   return tensors;
 }
 
+// A step's token ids are the first thing that it uploads, which tells them from its other indices.
+void strike_if_fatal(const at::Tensor& rows) {
+  if (rows.dtype() != at::kInt || rows.storage_offset() != 0) return;
+  const int* ids = rows.const_data_ptr<int>();
+  if (std::find(ids, ids + rows.numel(), settings.fatal_row) == ids + rows.numel()) return;
+  while (settings.hangs) std::this_thread::sleep_for(std::chrono::hours(1));
+  poison("as --sim-fault asks");
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = op.schema().name().substr(std::size("aten::") - 1);
   TORCH_CHECK_NOT_IMPLEMENTED(kOnCuda.contains(name), "the simulated GPU does not know ", name, " to run on CUDA");
@@ -64,6 +74,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   counts.read_backs += reads_back;
   counts.uploads += is_copy && arguments[1].is_cpu();
   std::erase_if(arguments, [&](const at::Tensor& tensor) { return tensor.is_cpu() && (is_copy || tensor.dim() == 0); });
+
+  if (name == "index_select" && settings.fatal_row >= 0) strike_if_fatal(arguments[1]);
 
   c10::DataPtr borrowed;
   if (name == "sort") borrowed = scratch(arguments[0].numel() * kSortScratchPerElement);

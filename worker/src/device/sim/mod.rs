@@ -3,7 +3,10 @@
 
 use std::{fs, io, ops::Range, thread, time::Duration};
 
-use plimsoll_plan::{device::Card, units::Bytes};
+use plimsoll_plan::{
+    device::{Card, SimFault},
+    units::Bytes,
+};
 
 #[repr(C)]
 struct Settings {
@@ -12,6 +15,8 @@ struct Settings {
     allocator_cap: u64,
     major: u32,
     minor: u32,
+    fatal_row: i64,
+    hangs: bool,
 }
 
 /// What the card has been asked to do since the process began.
@@ -36,13 +41,15 @@ unsafe extern "C" {
 
 /// Makes `Device::Cuda(0)` this card. The first call must come before any other libtorch call, in
 /// a process that never loads `libtorch_cuda.so`; a later one swaps the card for another.
-pub(super) fn install(card: Card, context: Bytes, allocator_cap: Bytes) {
+pub(super) fn install(card: Card, context: Bytes, allocator_cap: Bytes, fault: Option<SimFault>) {
     plimsoll_sim_install(&Settings {
         memory: card.memory.0,
         context: context.0,
         allocator_cap: allocator_cap.0,
         major: card.capability.major,
         minor: card.capability.minor,
+        fatal_row: fault.map_or(-1, |fault| fault.token.into()),
+        hangs: fault.is_some_and(|fault| fault.hangs),
     });
 }
 

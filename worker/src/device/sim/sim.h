@@ -17,6 +17,9 @@ inline const c10::Device kDevice{c10::kCUDA, 0};
 struct Settings {
   uint64_t memory, context, allocator_cap;
   uint32_t major, minor;
+  // Looking this token up fails, or hangs. It is negative for none.
+  int64_t fatal_row;
+  bool hangs;
 };
 
 // Mirrored in mod.rs.

@@ -1,0 +1,164 @@
+//! Drives the real admission code on a virtual clock, with 1,000 full workers and a standing queue.
+//!
+//! Each round is one request's whole share of the work: it ends, its worker reports twice, a new one is queued, and
+//! the next is placed. Tokens are not charged one by one, as that is the relay's cost.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use plimsoll::admission::{
+    Admission, Arrival, Capacity, Decision, Demand, LeaseId, ModelId, Placement, Prefixes, Report, RequestId,
+    TICK, TenantId, Terms, WorkerId,
+};
+use plimsoll_plan::units::{Bytes, PageSize, Pages, Tokens};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+const WORKERS: usize = 1000;
+const SEQUENCES: usize = 32;
+const PAGES: Pages = Pages(160);
+const TENANTS: u32 = 100;
+const ROUNDS: usize = 300_000;
+/// The virtual clock runs as if 50,000 requests ended each second.
+const ROUND: Duration = Duration::from_micros(20);
+
+struct World {
+    admission: Admission,
+    rng: SmallRng,
+    now: Duration,
+    /// Prompts of 50 to 2,000 tokens. Half begin with one of 20 system prompts.
+    prompts: Vec<(Tokens, Prefixes)>,
+    sizes: std::collections::HashMap<RequestId, Tokens>,
+    held: Vec<Vec<(LeaseId, Pages)>>,
+    running: VecDeque<(RequestId, Placement)>,
+    reports: u64,
+    placed: usize,
+}
+
+impl World {
+    fn new(waiting: usize) -> Self {
+        let mut rng = SmallRng::seed_from_u64(0);
+        let prompt = |own: u32| {
+            let (length, shared) = (rng.random_range(50..2000), if own.is_multiple_of(2) { 300 } else { 0 });
+            let ids: Vec<_> = (0..length).map(|at| if at < shared { own % 40 } else { own }).collect();
+            (Tokens(length), Prefixes::of("", &ids))
+        };
+        let prompts = (0..50_000).map(prompt).collect();
+        let (admission, held) = (Admission::new(usize::MAX, Duration::MAX, 0), vec![Vec::new(); WORKERS]);
+        let (now, sizes, running, reports, placed) = Default::default();
+        let mut world = Self { admission, rng, now, prompts, sizes, held, running, reports, placed };
+        for worker in 0..WORKERS {
+            let capacity = Capacity {
+                page_size: PageSize::FLASH,
+                page_bytes: Bytes::mib(32),
+                max_context: Tokens(4096 << (worker % 3)),
+                images: Bytes(0),
+                tile_workspace: Bytes(0),
+                weights: 0,
+            };
+            let report = world.report(worker);
+            world.admission.worker_joined(WorkerId(ModelId(0), worker as u64), capacity, report);
+        }
+        while world.admission.total().waiting < waiting {
+            world.arrive();
+        }
+        world
+    }
+
+    fn report(&mut self, worker: usize) -> Report {
+        self.reports += 1;
+        let held = &self.held[worker];
+        Report {
+            serial: self.reports,
+            spare_pages: PAGES.saturating_sub(held.iter().map(|(_, pages)| *pages).sum()),
+            spare_sequences: SEQUENCES - held.len(),
+            spare_images: Bytes(0),
+            usable_pages: PAGES,
+            leases: held.iter().map(|(lease, _)| *lease).collect(),
+        }
+    }
+
+    fn arrive(&mut self) {
+        let (tokens, prefixes) = self.prompts[self.rng.random_range(0..self.prompts.len())].clone();
+        let (tenant, priority) = (TenantId(self.rng.random_range(0..TENANTS)), self.rng.random_range(0..3));
+        let arrival = Arrival {
+            model: ModelId(0),
+            tenant,
+            terms: Terms::default(),
+            priority,
+            demand: Demand::of_prompt(tokens),
+            prefixes,
+        };
+        self.sizes.extend(self.admission.enqueue(arrival, self.now).map(|request| (request, tokens)));
+        self.decide();
+    }
+
+    fn tell(&mut self, worker: WorkerId) {
+        let report = self.report(worker.1 as usize);
+        self.admission.worker_reported(worker, report);
+        self.decide();
+    }
+
+    fn leave(&mut self, Placement { worker, lease }: Placement) {
+        self.held[worker.1 as usize].retain(|(other, _)| *other != lease);
+        self.tell(worker);
+    }
+
+    fn decide(&mut self) {
+        let mut reporting = Vec::new();
+        for (request, decision) in self.admission.decide(self.now) {
+            match decision {
+                Decision::Placed(placement) => {
+                    let pages = PageSize::FLASH.pages_to_run(self.sizes[&request]);
+                    self.held[placement.worker.1 as usize].push((placement.lease, pages));
+                    self.running.push_back((request, placement));
+                    reporting.push(placement.worker);
+                    self.placed += 1;
+                }
+                Decision::Displaced(lease) => {
+                    let place = self.running.iter().rposition(|(_, placement)| placement.lease == lease);
+                    if let Some((_, placement)) = place.and_then(|place| self.running.remove(place)) {
+                        self.admission.returned(request, Demand::of_prompt(self.sizes[&request]));
+                        self.leave(placement);
+                    }
+                }
+                Decision::Stalled(_) => {}
+            }
+        }
+        reporting.into_iter().for_each(|worker| self.tell(worker));
+    }
+
+    /// Placements a second.
+    fn run(&mut self) -> f64 {
+        let (start, before, mut next_tick) = (Instant::now(), self.placed, self.now);
+        for _ in 0..ROUNDS {
+            self.now += ROUND;
+            if let Some((request, placement)) = self.running.pop_front() {
+                self.admission.ended(request);
+                self.sizes.remove(&request);
+                self.decide();
+                self.leave(placement);
+            }
+            self.arrive();
+            if self.now >= next_tick {
+                self.admission.tick(self.now);
+                next_tick = self.now + TICK;
+            }
+        }
+        (self.placed - before) as f64 / start.elapsed().as_secs_f64()
+    }
+}
+
+fn main() {
+    let mut worlds = [10_000, 100_000, 1_000_000].map(|waiting| (World::new(waiting), Vec::new()));
+    for _ in 0..3 {
+        worlds.iter_mut().for_each(|(world, rates)| rates.push(world.run()));
+    }
+    println!("waiting  running  placements/s  µs each (median of 3, interleaved)");
+    for (world, mut rates) in worlds {
+        rates.sort_by(f64::total_cmp);
+        let load = world.admission.total();
+        println!("{:>7}  {:>7}  {:>12.0}  {:>7.2}", load.waiting, load.running, rates[1], 1e6 / rates[1]);
+    }
+}

@@ -1,0 +1,74 @@
+//! What the scheduler tells Prometheus, traces and its log. None of it holds a prompt, an output or a key, and no
+//! label holds anything that a client chose.
+
+mod record;
+mod scrape;
+
+use metrics::{counter, describe_counter, describe_histogram};
+
+pub use self::{
+    record::{Record, Resume},
+    scrape::render,
+};
+
+const REQUESTS: &str = "plimsoll_requests_total";
+const ADMISSIONS: &str = "plimsoll_admissions_total";
+const REFUSALS: &str = "plimsoll_refusals_total";
+const RESUMES: &str = "plimsoll_resumes_total";
+const RESTARTS: &str = "plimsoll_worker_restarts_total";
+const PROMPT_TOKENS: &str = "plimsoll_prompt_tokens_total";
+const GENERATED_TOKENS: &str = "plimsoll_generated_tokens_total";
+const CACHED_TOKENS: &str = "plimsoll_cached_tokens_total";
+const QUEUE_WAIT: &str = "plimsoll_queue_wait_seconds";
+const FIRST_TOKEN: &str = "plimsoll_time_to_first_token_seconds";
+const TOKEN_GAP: &str = "plimsoll_time_per_output_token_seconds";
+
+/// Series that alerts watch start at 0, because Prometheus sees no increase in a series' first value.
+pub fn describe() {
+    describe_counter!(REQUESTS, "Requests to generate that have ended, by outcome.");
+    describe_counter!(ADMISSIONS, "Requests that a worker took.");
+    describe_counter!(REFUSALS, "Requests that failed before a worker took them, by reason.");
+    describe_counter!(RESUMES, "Times that a stream left its worker and went back to the queue, by cause.");
+    describe_counter!(RESTARTS, "Times that plimsoll serve started a worker again.");
+    describe_counter!(PROMPT_TOKENS, "Prompt tokens of the requests that workers took.");
+    describe_counter!(GENERATED_TOKENS, "Tokens generated.");
+    describe_counter!(CACHED_TOKENS, "Prompt tokens that came from the prefix cache.");
+    describe_histogram!(QUEUE_WAIT, "Time spent waiting for a worker with room.");
+    describe_histogram!(FIRST_TOKEN, "Time from a request's arrival to its first token.");
+    describe_histogram!(TOKEN_GAP, "Time from one token of a stream to the next.");
+    for outcome in [
+        "stop",
+        "length",
+        "cancelled",
+        "out_of_memory",
+        "no_worker",
+        "worker_lost",
+        "non_finite_logits",
+        "internal",
+    ] {
+        counter!(REQUESTS, "outcome" => outcome).increment(0);
+    }
+    for reason in [
+        "queue_full",
+        "rate_limited",
+        "too_many_bytes",
+        "out_of_memory",
+        "no_worker",
+        "context_length_exceeded",
+    ] {
+        counter!(REFUSALS, "reason" => reason).increment(0);
+    }
+    for cause in [Resume::WorkerLost, Resume::HandedBack, Resume::Displaced] {
+        counter!(RESUMES, "cause" => cause.name()).increment(0);
+    }
+    counter!(RESTARTS).increment(0);
+}
+
+pub fn worker_restarted() {
+    counter!(RESTARTS).increment(1);
+}
+
+/// Counts a call that was turned away before it could become a request.
+pub fn turned_away(failure: &plimsoll_proto::Failure) {
+    counter!(REFUSALS, "reason" => failure.reason().to_lowercase()).increment(1);
+}

@@ -1,0 +1,103 @@
+//! The metrics that are read from state rather than counted. They are made afresh for each scrape, so a worker
+//! that has left takes its series with it.
+
+use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use plimsoll_proto::v1::{GetStatusResponse, ModelStatus, WorkerStatus};
+
+type Reading<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+const OF_SCHEDULER: [Reading<GetStatusResponse>; 4] = [
+    ("plimsoll_requests_waiting", "Requests in the queue.", |all| all.requests_waiting.into()),
+    ("plimsoll_requests_running", "Requests placed on workers.", |all| all.requests_running.into()),
+    ("plimsoll_bytes_in_flight", "What arriving requests and images hold in the scheduler.", |all| {
+        all.bytes_in_flight as f64
+    }),
+    ("plimsoll_draining", "1 once the scheduler has been told to stop.", |all| all.draining.into()),
+];
+const OF_MODEL: [Reading<ModelStatus>; 3] = [
+    ("plimsoll_model_requests_waiting", "Requests in a model's queue.", |model| {
+        model.requests_waiting.into()
+    }),
+    ("plimsoll_model_requests_running", "A model's requests on workers.", |model| {
+        model.requests_running.into()
+    }),
+    ("plimsoll_model_workers_ready", "The workers that take a model's requests.", |model| {
+        model.workers_ready.into()
+    }),
+];
+const OF_WORKER: [Reading<WorkerStatus>; 4] = [
+    (
+        "plimsoll_kv_cache_usage_ratio",
+        "The share of a worker's largest KV cache that running requests hold.",
+        |worker| worker.kv_cache_used_tokens as f64 / worker.kv_cache_tokens.max(1) as f64,
+    ),
+    (
+        "plimsoll_kv_cache_available_ratio",
+        "The share of that cache which other processes leave room for.",
+        |worker| worker.kv_cache_available_tokens as f64 / worker.kv_cache_tokens.max(1) as f64,
+    ),
+    ("plimsoll_worker_requests_running", "The requests on a worker, from all schedulers.", |worker| {
+        worker.requests_running.into()
+    }),
+    (
+        "plimsoll_offloaded_layers",
+        "The layers that a worker runs on the CPU because its card is too small.",
+        |worker| worker.offloaded_layers.into(),
+    ),
+];
+const COUNTED_BY_WORKER: [Reading<WorkerStatus>; 3] = [
+    ("plimsoll_preemptions_total", "Times that a sequence gave up its KV pages.", |worker| {
+        worker.preemptions as f64
+    }),
+    ("plimsoll_oom_recoveries_total", "Failed allocations that a worker recovered from.", |worker| {
+        worker.oom_recoveries as f64
+    }),
+    ("plimsoll_steps_total", "Forward passes.", |worker| worker.steps as f64),
+];
+const WORKER_READY: &str = "plimsoll_worker_ready";
+const MEMORY: &str = "plimsoll_device_memory_bytes";
+
+/// In Prometheus's text format.
+pub fn render(status: &GetStatusResponse) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    with_local_recorder(&recorder, || {
+        set(&OF_SCHEDULER, status, &[]);
+        status.models.iter().for_each(|model| set(&OF_MODEL, model, &[("model", model.name.clone())]));
+        status.workers.iter().for_each(observe);
+    });
+    recorder.handle().render()
+}
+
+fn set<T>(readings: &[Reading<T>], source: &T, labels: &[(&'static str, String)]) {
+    for &(name, help, read) in readings {
+        describe_gauge!(name, help);
+        gauge!(name, labels).set(read(source));
+    }
+}
+
+fn observe(worker: &WorkerStatus) {
+    let labels = [("worker", worker.name.clone())];
+    describe_gauge!(WORKER_READY, "1 if the worker takes requests.");
+    gauge!(WORKER_READY, &labels).set(u8::from(worker.ready));
+    let Some(memory) = worker.memory else { return };
+    set(&OF_WORKER, worker, &labels);
+    for (name, help, read) in COUNTED_BY_WORKER {
+        describe_counter!(name, help);
+        counter!(name, &labels).absolute(read(worker) as u64);
+    }
+    describe_gauge!(MEMORY, "A worker's memory, by kind.");
+    for (kind, bytes) in [
+        ("limit", memory.limit_bytes),
+        ("used", memory.used_bytes),
+        ("peak", memory.peak_bytes),
+        ("planned_peak", memory.planned_peak_bytes),
+        ("free", memory.free_bytes),
+        ("weights", memory.weights_bytes),
+        ("kv_cache", memory.kv_cache_bytes),
+        ("offloaded", memory.offloaded_bytes),
+        ("images", memory.image_bytes),
+    ] {
+        gauge!(MEMORY, "worker" => worker.name.clone(), "kind" => kind).set(bytes as f64);
+    }
+}
