@@ -45,8 +45,8 @@ soak: build
 chaos: build
 	CHAOS_FAULTS=50 cargo test $(CARGO_FLAGS) --test e2e chaos -- --nocapture
 
-benches: libtorch
-	cargo bench --workspace --locked --bench admission
+benches: build
+	cargo bench --workspace --locked --bench admission --bench relay --bench kernels
 
 small-card: build
 	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e small_card -- --nocapture

@@ -85,6 +85,14 @@ pub struct EngineOptions {
     #[arg(long, env = "PLIMSOLL_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
+    /// While streams run, prompts are computed in pieces that keep a step under this long
+    #[arg(long, env = "PLIMSOLL_MAX_GAP", value_name = "DURATION", default_value = "500ms", value_parser = duration)]
+    pub max_gap: Duration,
+
+    /// Guess up to this many tokens a step from the text so far, and check them all at once. The output is the same
+    #[arg(long, env = "PLIMSOLL_SPECULATE", value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=32))]
+    pub speculate: u8,
+
     /// A worker whose device makes no progress for this long gives its streams up and exits
     #[arg(long, env = "PLIMSOLL_STEP_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = duration)]
     pub step_timeout: Duration,
@@ -108,8 +116,17 @@ impl EngineOptions {
             choice.to_possible_value().map(|value| value.get_name().to_owned())
         }
         let time = |time: Duration| humantime::format_duration(time).to_string();
-        let Self { idle_release, idle_unload, threads, step_timeout, sim_fault, sim_neighbour, plan } =
-            self.clone();
+        let Self {
+            idle_release,
+            idle_unload,
+            threads,
+            max_gap,
+            speculate,
+            step_timeout,
+            sim_fault,
+            sim_neighbour,
+            plan,
+        } = self.clone();
         let PlanOptions {
             dtype,
             quantize,
@@ -132,6 +149,8 @@ impl EngineOptions {
             ("idle-release", Some(time(idle_release))),
             ("idle-unload", idle_unload.map(time)),
             ("threads", threads.map(|count| count.to_string())),
+            ("max-gap", Some(time(max_gap))),
+            ("speculate", Some(speculate.to_string())),
             ("step-timeout", Some(time(step_timeout))),
             ("sim-fault", sim_fault.map(|fault| fault.to_string())),
             ("sim-neighbour", sim_neighbour),

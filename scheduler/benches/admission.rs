@@ -89,6 +89,7 @@ impl World {
             priority,
             demand: Demand::of_prompt(tokens),
             prefixes,
+            follows: false,
         };
         self.sizes.extend(self.admission.enqueue(arrival, self.now).map(|request| (request, tokens)));
         self.decide();
@@ -100,7 +101,7 @@ impl World {
         self.decide();
     }
 
-    fn leave(&mut self, Placement { worker, lease }: Placement) {
+    fn leave(&mut self, Placement { worker, lease, .. }: Placement) {
         self.held[worker.1 as usize].retain(|(other, _)| *other != lease);
         self.tell(worker);
     }

@@ -101,10 +101,11 @@ impl Scheduler {
             let model = self.fleet.model(&request.model)?;
             record.is_for(model.name(), is_chat);
             let (task, prompts, files) = self.prepare(model, request).await?;
-            let enter = |prompt: &Prompt| {
-                self.gate.enter(arrival(&caller, &task.model, &task.settings, prompt.demand(), &prompt.ids))
+            let enter = |(index, prompt): (_, &Prompt)| {
+                let arrival = arrival(&caller, &task.model, &task.settings, prompt.demand(), &prompt.ids);
+                self.gate.enter(Arrival { follows: index > 0, ..arrival })
             };
-            let tickets = prompts.iter().map(enter).collect::<Result<Vec<_>, _>>()?;
+            let tickets = prompts.iter().enumerate().map(enter).collect::<Result<Vec<_>, _>>()?;
             Ok((Arc::new(task), prompts, tickets, files))
         };
         let admitted: Result<_, Failure> = admit.await;
@@ -289,6 +290,7 @@ fn arrival(
         priority,
         demand,
         prefixes: Prefixes::of(&tenant.scope, ids),
+        follows: false,
     }
 }
 

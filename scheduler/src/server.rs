@@ -37,7 +37,7 @@ pub struct ServerOptions {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     max_queue: u32,
 
-    /// How long a request may wait while another process holds the memory that it needs, or no worker is ready
+    /// How long a request that was let in may wait while another process holds its memory, or no worker is ready
     #[arg(long, env = "PLIMSOLL_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = duration)]
     stall_timeout: Duration,
 

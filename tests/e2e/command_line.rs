@@ -64,12 +64,15 @@ async fn status_and_bench_report_on_the_server() {
         "{status}"
     );
 
-    let rows =
-        run(&server, "bench --json --streams 1,3 --runs 2 --prompt-tokens 5 --output-tokens 4", "").unwrap();
-    let rows: Vec<Value> = rows.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(rows.iter().map(|row| row["streams"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 3]);
-    // A warm-up, and then two runs of one and three streams.
-    assert_eq!(server.metric("plimsoll_generated_tokens_total"), f64::from(4 * (1 + 2 * (1 + 3))));
+    for target in [String::new(), format!("--openai {0},http://{0}/v1/", server.http_addr)] {
+        let rows =
+            run(&server, &format!("bench --json --workloads single,prefix --runs 1 {target}"), "").unwrap();
+        let rows: Vec<Value> = rows.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let finished: Vec<_> = rows.iter().map(|row| row["finished"].as_u64().unwrap()).collect();
+        assert_eq!(finished, if target.is_empty() { &[2, 16][..] } else { &[2, 2, 16, 16] });
+    }
+    // Three times a warm-up and both workloads.
+    assert_eq!(server.metric("plimsoll_generated_tokens_total"), f64::from(3 * (4 + 2 * 128 + 16 * 16)));
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use plimsoll_tests::{Server, endless, eventually, finish_reading, tiny};
 use serde_json::json;
 use tonic::{Code, transport::Channel};
 
-use crate::{assert_failure, endless_request, keyed, request};
+use crate::{assert_failure, endless_request, keyed, request, scheduler, worker};
 
 const TWO_TENANTS: &str = "a.keys = 'sk-a'\nb.keys = 'sk-b'";
 
@@ -72,8 +72,9 @@ async fn a_tenant_that_floods_the_queue_leaves_another_its_half() {
 }
 
 #[tokio::test]
-async fn a_request_for_most_of_the_pool_starts_in_a_steady_flow_of_small_ones() {
-    let (server, done) = (Server::serve(tiny(), "--kv-cache-tokens 1000").await, AtomicUsize::new(0));
+async fn a_request_for_most_of_the_pool_starts_in_a_steady_flow_of_small_ones_even_from_another_scheduler() {
+    let ((_worker, address), done) = (worker(&tiny(), "--kv-cache-tokens 1000").await, AtomicUsize::new(0));
+    let (server, other) = (scheduler(&address).await.ready().await, scheduler(&address).await.ready().await);
     let flow = join_all((0..12).map(async |index| {
         loop {
             server.generate(request(&format!("{index:40}"), 20)).await.unwrap();
@@ -81,9 +82,9 @@ async fn a_request_for_most_of_the_pool_starts_in_a_steady_flow_of_small_ones() 
         }
     }));
     let large = async {
-        for round in 1..4 {
+        for (round, through) in [(1, &server), (2, &other), (3, &server)] {
             eventually("small ones move", async || (done.load(Relaxed) > 60 * round).then_some(())).await;
-            let queued = server.open(request(&"x".repeat(800), 100)).await.unwrap();
+            let queued = through.open(request(&"x".repeat(800), 100)).await.unwrap();
             let before = done.load(Relaxed);
             let answer = finish_reading(queued).await.unwrap();
             assert!(answer.token_ids.len() == 100 && done.load(Relaxed) > before);

@@ -119,6 +119,32 @@ async fn a_client_that_leaves_at_any_moment_is_counted_and_freed_once() {
 }
 
 #[tokio::test]
+async fn speculation_takes_fewer_steps_to_the_same_tokens_inside_the_plan() {
+    for device in ["cpu", "sim:1GiB"] {
+        let mut outcomes = Vec::new();
+        for guesses in [0, 8] {
+            let server =
+                Server::serve(tiny(), &format!("--device {device} --dtype f32 --speculate {guesses}")).await;
+            // Few tokens are likely, so the text repeats itself.
+            let logit_bias = [(70, 30.0), (71, 30.0)].into();
+            let plain =
+                GenerateRequest { logit_bias, seed: Some(1), logprobs: Some(2), ..request("Hello", 150) };
+            let requests = [
+                GenerateRequest { temperature: Some(1.0), ..plain.clone() },
+                GenerateRequest { presence_penalty: Some(1.0), max_tokens: Some(40), ..plain.clone() },
+                plain,
+            ];
+            let answers = try_join_all(requests.map(|request| server.generate(request))).await.unwrap();
+            server.assert_clean().await;
+            let worker = server.status().await.workers.remove(0);
+            assert!(worker.memory.is_some_and(|memory| memory.peak_bytes <= memory.planned_peak_bytes));
+            outcomes.push((Vec::from_iter(answers.into_iter().map(|answer| answer.token_ids)), worker.steps));
+        }
+        assert!(outcomes[0].0 == outcomes[1].0 && outcomes[1].1 < outcomes[0].1, "{outcomes:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_deadline_ends_a_running_stream() {
     let folder = endless();
     let server = Server::serve(&folder, "--kv-cache-tokens 1000000").await;

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use axum::http::{HeaderMap, HeaderValue, header};
 use opentelemetry::Context;
 use plimsoll_net::{Secret, bearer};
@@ -88,8 +88,10 @@ impl Access {
             let (id, terms, scope) = Default::default();
             return Ok(Self::Open(Arc::new(Tenant { id, name: "default".to_owned(), terms, scope })));
         };
-        let (mut ids, mut last) =
-            (HashMap::new(), read(&path).await.map_err(|error| anyhow!("--api-keys: {error}"))?);
+        // What was given is not shown, because it may be a key.
+        const ADVICE: &str =
+            "cannot read the file that --api-keys names; it takes the path of a TOML file, not a key";
+        let (mut ids, mut last) = (HashMap::new(), fs::read(&path).await.context(ADVICE)?);
         let keys = load(&last, &mut ids)
             .map_err(anyhow::Error::msg)
             .with_context(|| format!("cannot use {}", path.display()))?;

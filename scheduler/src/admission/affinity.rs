@@ -2,12 +2,12 @@
 //! one costs only time.
 
 use std::{
-    collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
     iter,
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use plimsoll_plan::units::Tokens;
 
 use super::WorkerId;

@@ -4,15 +4,19 @@
 //! - those that passed it in the queue;
 //! - its own tenant's of a lower priority;
 //! - those of a tenant that has had more than its share of tokens, and that also runs more than its share of requests.
+//!
+//! Other schedulers' requests cannot be displaced or kept out. So one that has waited for them insists: the worker
+//! takes it without room, and then has none to report until it has begun.
 
-use std::{cmp::Reverse, collections::HashMap, time::Duration};
+use std::{cmp::Reverse, time::Duration};
 
+use foldhash::HashMap;
 use plimsoll_plan::units::Tokens;
 
 use super::{
     Books, Decision, RequestId, TenantId,
     ledger::{Ledger, Room},
-    pool::{Entry, Pool},
+    pool::{CLOSED_FOR, Entry, Pool},
     queue::Share,
 };
 
@@ -25,16 +29,34 @@ const WORKERS: usize = 16;
 impl Pool {
     pub fn make_room(&mut self, now: Duration, books: &mut Books) {
         self.cursor = self.cursor.wrapping_add(WORKERS);
-        let lines = self.queue.lines().filter(|(tenant, _)| books.tenants.may_start(*tenant, now));
+        let lines = self.queue.lines().filter(|(tenant, _)| books.tenants.may_run(*tenant));
         let firsts: Vec<_> = lines.filter_map(|(_, line)| line.requests().next()).take(TENANTS).collect();
-        firsts.into_iter().for_each(|request| _ = self.make_room_for(request, now, books));
+        for request in firsts {
+            self.make_room_for(request, now, books).or_else(|| self.insist(request, now, books));
+        }
+    }
+
+    fn insist(&mut self, request: RequestId, now: Duration, books: &mut Books) -> Option<()> {
+        let entry = self.entries.get(&request).filter(|entry| entry.may_start(books, now))?;
+        let (demand, blocked) = (entry.demand.alone(), *entry.history.blocked.get()?);
+        // A worker with nothing to spare may have taken such a request already.
+        let is_shared = |ledger: &Ledger| {
+            let all_pages = Room { pages: ledger.usable_pages(), ..Room::default() };
+            ledger.has_strangers() && ledger.spare().pages.0 > 0 && ledger.has_room_for(demand, all_pages)
+        };
+        let mut workers =
+            self.workers.from(self.cursor).take(WORKERS).filter(|_| now >= blocked + CLOSED_FOR);
+        let (worker, _) = workers.find(|(_, ledger)| is_shared(ledger))?;
+        drop(workers);
+        self.place(request, worker, demand, now, books);
+        Some(())
     }
 
     fn make_room_for(&mut self, request: RequestId, now: Duration, books: &mut Books) -> Option<()> {
-        let entry = self.entries.get(&request)?;
+        let entry = self.entries.get(&request).filter(|entry| entry.may_start(books, now))?;
         let earlier = entry.history.displacing.and_then(|(_, worker)| self.workers.get(worker));
         if earlier.is_some_and(|ledger| !ledger.leaving.is_empty()) {
-            return None;
+            return Some(());
         }
         let settled =
             self.workers.from(self.cursor).take(WORKERS).filter(|(_, ledger)| ledger.leaving.is_empty());
@@ -57,7 +79,7 @@ impl Pool {
         let mut others: Vec<_> = ledger.requests().filter_map(|request| self.entries.get(request)).collect();
         others.sort_unstable_by_key(|other| Reverse(other.rank));
         let (mut others, mut victims, mut freed) = (others.into_iter(), Vec::new(), Room::default());
-        let mut taken: HashMap<TenantId, usize> = HashMap::new();
+        let mut taken: HashMap<TenantId, usize> = HashMap::default();
         while !ledger.has_room_for(waiting.demand.alone(), freed) {
             let lost = |other: &Entry| taken.get(&other.tenant).copied().unwrap_or(0);
             let victim =
@@ -73,7 +95,7 @@ impl Pool {
     fn may_displace(&self, waiting: &Entry, running: &Entry, lost: usize, books: &Books) -> Option<bool> {
         let passed = self.running.get(&running.rank.request)?.passed;
         let has_passed =
-            passed.zip(waiting.history.blocked).is_some_and(|(passed, blocked)| passed >= blocked);
+            passed.zip(waiting.history.blocked.get()).is_some_and(|(passed, blocked)| passed >= *blocked);
         if waiting.tenant == running.tenant {
             return Some(running.rank > waiting.rank && (has_passed || running.priority > waiting.priority));
         }

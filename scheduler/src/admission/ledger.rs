@@ -117,6 +117,11 @@ impl Ledger {
         self.report.leases.len() + self.unseen.len()
     }
 
+    /// Whether it reports leases other than this scheduler's. One that has just ended looks the same.
+    pub fn has_strangers(&self) -> bool {
+        self.load() > self.requests.len()
+    }
+
     pub fn spare(&self) -> Room {
         let Report { spare_pages: pages, spare_sequences: sequences, spare_images: images, .. } = self.report;
         Room { pages, sequences, images }.less(self.booked)

@@ -53,12 +53,16 @@ pub struct Arrival {
     pub priority: i32,
     pub demand: Demand,
     pub prefixes: Prefixes,
+    /// It is a later prompt of a request whose first has been let in.
+    pub follows: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Placement {
     pub worker: WorkerId,
     pub lease: LeaseId,
+    /// The worker has no room, and is to keep what comes free for this request.
+    pub insists: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -168,7 +172,7 @@ impl Admission {
 
     pub fn enqueue(&mut self, arrival: Arrival, now: Duration) -> Result<RequestId, Refusal> {
         self.check(arrival.model, arrival.demand)?;
-        self.books.tenants.check(arrival.tenant, arrival.terms, now)?;
+        self.books.tenants.check(&arrival, now)?;
         self.books.tenants.agree(arrival.tenant, arrival.terms, now);
         self.arrivals += 1;
         let request = RequestId { arrival: self.arrivals, choice: 0, model: arrival.model };
@@ -179,9 +183,8 @@ impl Admission {
     /// What would become of a request that came now: the worker that would take it, or `None` if it would wait.
     pub fn rehearse(&self, arrival: &Arrival, now: Duration) -> Result<Option<Capacity>, Refusal> {
         self.check(arrival.model, arrival.demand)?;
-        self.books.tenants.check(arrival.tenant, arrival.terms, now)?;
-        let pool =
-            self.pools.get(&arrival.model).filter(|_| self.books.tenants.may_start(arrival.tenant, now));
+        self.books.tenants.check(arrival, now)?;
+        let pool = self.pools.get(&arrival.model).filter(|_| self.books.tenants.may_run(arrival.tenant));
         Ok(pool.and_then(|pool| pool.rehearse(arrival, now)))
     }
 

@@ -4,16 +4,15 @@
 //! fits. If that takes long, smaller ones may pass it, and it [displaces](super::displacement) them once they are
 //! all that is in its way. So neither large nor small requests starve.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::{cell::OnceCell, collections::BTreeMap, time::Duration};
 
+use foldhash::HashMap;
 use plimsoll_plan::units::{Bytes, Tokens};
 
 use super::{
     Arrival, Books, Capacity, Decision, Demand, LeaseId, Load, Placement, Prefixes, Report, RequestId,
     TenantId, WorkerId,
+    ledger::Room,
     queue::{Queue, Rank, Share},
     workers::Workers,
 };
@@ -36,11 +35,17 @@ pub(super) struct Entry {
     pub history: History,
 }
 
+impl Entry {
+    pub fn may_start(&self, books: &Books, now: Duration) -> bool {
+        self.paid || books.tenants.has_tokens(self.tenant, now)
+    }
+}
+
 /// What has happened to a request since it last began to wait.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct History {
     /// When it was first found to have no room.
-    pub blocked: Option<Duration>,
+    pub blocked: OnceCell<Duration>,
     /// When it last displaced others, and where.
     pub displacing: Option<(Duration, WorkerId)>,
     /// It was displaced itself, so it passes nobody until its own turn.
@@ -234,9 +239,21 @@ impl Pool {
     fn next_move(&mut self, now: Duration, books: &Books) -> Option<Move> {
         let Self { workers, queue, entries, running, claims, .. } = self;
         claims.0.clear();
-        let lines = queue.lines().filter(|(tenant, _)| books.tenants.may_start(*tenant, now));
-        for request in lines.flat_map(|(_, line)| line.requests().take(LOOKAHEAD[0])).take(LOOKAHEAD[1]) {
-            let Entry { demand, prefixes, history, .. } = entries.get_mut(&request)?;
+        let lines = queue.lines().filter(|(tenant, _)| books.tenants.may_run(*tenant));
+        let is_considered =
+            |request: &RequestId| entries.get(request).is_some_and(|entry| entry.may_start(books, now));
+        let is_suspect = |request: &RequestId| entries.get(request).is_some_and(|entry| entry.demand.suspect);
+        // Any number of suspects may be waiting for each other, so they are not counted.
+        let firsts = lines.flat_map(|(_, line)| {
+            let mut counted = 0;
+            let is_near = move |request: &RequestId| {
+                (counted += usize::from(!is_suspect(request)), counted <= LOOKAHEAD[0]).1
+            };
+            line.requests().take_while(is_near).filter(is_considered)
+        });
+        let mut counted = 0;
+        for request in firsts {
+            let Entry { demand, prefixes, history, .. } = entries.get(&request)?;
             if workers.could_run(*demand).next().is_none() {
                 return Some(Move::Park(request));
             }
@@ -252,7 +269,7 @@ impl Pool {
             let plain = Demand { suspect: false, images: Bytes(0), ..*demand };
             let closes =
                 plain == *demand || workers.choose(plain, prefixes, [].into_iter(), is_allowed).is_none();
-            let blocked = *history.blocked.get_or_insert(now);
+            let blocked = *history.blocked.get_or_init(|| now);
             let since = history.displacing.map_or(blocked, |(when, _)| when);
             let until = if closes { since + CLOSED_FOR } else { since };
             for kind in workers.could_run(*demand) {
@@ -260,14 +277,15 @@ impl Pool {
                     claims.0.push((kind, until));
                 }
             }
-            if !workers.any_open(|kind| claims.may_pass(kind, now)) {
+            counted += usize::from(!demand.suspect);
+            if counted == LOOKAHEAD[1] || !workers.any_open(|kind| claims.may_pass(kind, now)) {
                 break;
             }
         }
         None
     }
 
-    fn place(
+    pub fn place(
         &mut self,
         request: RequestId,
         worker: WorkerId,
@@ -277,9 +295,15 @@ impl Pool {
     ) {
         let Some(entry) = self.entries.get_mut(&request) else { return };
         books.last_lease = books.last_lease.wrapping_add(1);
-        let placement = Placement { worker, lease: LeaseId(books.last_lease) };
-        let passed =
-            self.workers.get(worker).and_then(|ledger| self.claims.on(&ledger.capacity)).map(|_| now);
+        let insists =
+            self.workers.get(worker).is_some_and(|ledger| !ledger.has_room_for(demand, Room::default()));
+        let placement = Placement { worker, lease: LeaseId(books.last_lease), insists };
+        let passed = self
+            .workers
+            .get(worker)
+            .and_then(|ledger| self.claims.on(&ledger.capacity))
+            .filter(|_| !insists)
+            .map(|_| now);
         self.running.insert(request, Run { placement, passed, displaced: false, excused: false });
         self.workers.change(worker, |ledger| ledger.book(placement.lease, request, demand));
         self.workers.expect(worker, &entry.prefixes);

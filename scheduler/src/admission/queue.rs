@@ -1,11 +1,9 @@
 //! The order in which one model's requests are considered: first the tenant that has had the fewest tokens for
 //! its weight, and of its requests the one that came first, give or take priorities.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
+use foldhash::HashMap;
 use plimsoll_plan::units::Tokens;
 
 use super::{RequestId, TenantId};
@@ -81,7 +79,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, tenant: TenantId, rank: Rank) {
-        let floor = if self.order.is_empty() { self.most } else { self.level }.less(CREDIT);
+        let floor = self.order.first().map_or(self.most, |(least, _)| self.level.max(*least)).less(CREDIT);
         self.change(tenant, |line| {
             if line.waiting.is_empty() {
                 line.served = line.served.max(floor);

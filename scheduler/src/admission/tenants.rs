@@ -1,10 +1,11 @@
 //! Each tenant's limits, over all models.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use foldhash::HashMap;
 use plimsoll_plan::units::Tokens;
 
-use super::Refusal;
+use super::{Arrival, Refusal};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u32);
@@ -59,7 +60,7 @@ pub(super) struct Tenants {
 
 impl Tenants {
     pub fn new(max_queue: usize) -> Self {
-        Self { accounts: HashMap::new(), max_queue }
+        Self { accounts: HashMap::default(), max_queue }
     }
 
     pub fn account(&mut self, tenant: TenantId) -> &mut Account {
@@ -70,12 +71,16 @@ impl Tenants {
         self.accounts.get(&tenant).map_or(1, |account| account.terms.weight.max(1).into())
     }
 
-    /// Whether it may queue another request on these terms.
-    pub fn check(&self, tenant: TenantId, terms: Terms, now: Duration) -> Result<(), Refusal> {
+    /// Whether its tenant may queue another request.
+    pub fn check(
+        &self,
+        &Arrival { tenant, terms, follows, .. }: &Arrival,
+        now: Duration,
+    ) -> Result<(), Refusal> {
         let Some(account) = self.accounts.get(&tenant) else { return Ok(()) };
         let (max_queue, wait) = (terms.max_queue.unwrap_or(self.max_queue), account.wait(now));
         match terms.tokens_per_minute.filter(|rate| account.terms.tokens_per_minute == Some(*rate)) {
-            Some(tokens_per_minute) if !wait.is_zero() => {
+            Some(tokens_per_minute) if !(wait.is_zero() || follows) => {
                 Err(Refusal::RateLimited { tokens_per_minute, wait })
             }
             _ if account.waiting >= max_queue => Err(Refusal::QueueFull { max_queue }),
@@ -91,9 +96,15 @@ impl Tenants {
         }
     }
 
-    pub fn may_start(&self, tenant: TenantId, now: Duration) -> bool {
-        self.accounts.get(&tenant).is_none_or(|account| {
-            account.terms.max_running.is_none_or(|most| account.running < most) && account.wait(now).is_zero()
-        })
+    /// Whether it may have another request on a worker.
+    pub fn may_run(&self, tenant: TenantId) -> bool {
+        self.accounts
+            .get(&tenant)
+            .is_none_or(|account| account.terms.max_running.is_none_or(|most| account.running < most))
+    }
+
+    /// Whether it may begin a prompt. One that has begun goes on in any case.
+    pub fn has_tokens(&self, tenant: TenantId, now: Duration) -> bool {
+        self.accounts.get(&tenant).is_none_or(|account| account.wait(now).is_zero())
     }
 }

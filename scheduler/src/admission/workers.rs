@@ -1,7 +1,8 @@
 //! The workers of one model, kept so that choosing among a thousand takes no longer than among ten.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
+use foldhash::HashMap;
 use plimsoll_plan::units::{Pages, Tokens};
 
 use super::{
@@ -78,9 +79,17 @@ impl Workers {
     }
 
     pub fn change(&mut self, worker: WorkerId, change: impl FnOnce(&mut Ledger)) {
-        self.index(worker, |index, key| index.remove(&key));
-        self.ledgers.entry(worker).and_modify(change);
-        self.index(worker, BTreeSet::insert);
+        let Some(ledger) = self.ledgers.get_mut(&worker) else { return };
+        let Some(kind) = self.kinds.iter_mut().find(|kind| kind.capacity == ledger.capacity) else { return };
+        let keys = |ledger: &Ledger| [Some(ledger.usable_pages()), ledger.opening()];
+        let before = keys(ledger);
+        change(ledger);
+        for ((index, old), new) in [&mut kind.all, &mut kind.open].into_iter().zip(before).zip(keys(ledger)) {
+            if old != new {
+                old.map(|pages| index.remove(&(pages, worker)));
+                index.extend(new.map(|pages| (pages, worker)));
+            }
+        }
     }
 
     fn index(&mut self, worker: WorkerId, edit: fn(&mut Index, (Pages, WorkerId)) -> bool) {
@@ -130,6 +139,9 @@ impl Workers {
         siblings: impl Iterator<Item = WorkerId>,
         is_allowed: impl Fn(&Capacity) -> bool,
     ) -> Option<(WorkerId, Demand)> {
+        if !self.any_open(&is_allowed) {
+            return None;
+        }
         let alone = demand.alone();
         let offer = |worker, demand: Demand, cached: Tokens| {
             let ledger = self.get(worker).filter(|ledger| is_allowed(&ledger.capacity))?;

@@ -45,8 +45,12 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn key(&self) -> Result<Option<Secret>> {
+        Secret::from_flag("--api-key", self.api_key.as_deref())
+    }
+
     pub async fn open(&self) -> Result<Client> {
-        let (address, key) = (&self.grpc_addr, Secret::from_flag("--api-key", self.api_key.as_deref())?);
+        let (address, key) = (&self.grpc_addr, self.key()?);
         let tls =
             (address.asks_for_tls || self.tls_ca.is_some()).then(|| client_tls(self.tls_ca.as_deref(), None));
         let endpoint = address
@@ -179,7 +183,7 @@ pub fn print(text: &str) -> io::Result<()> {
 }
 
 /// The time to the first token, and to the last.
-pub fn times(finish: &Finish) -> (Duration, Duration) {
+fn times(finish: &Finish) -> (Duration, Duration) {
     let timings = finish.timings.unwrap_or_default();
     [timings.first_token, timings.total]
         .map(|time| time.unwrap_or_default().try_into().unwrap_or_default())

@@ -66,7 +66,7 @@ enum Command {
     Chat(chat::Chat),
     /// Show the queue and each worker's memory
     Status(status::Status),
-    /// Measure tokens a second for different numbers of streams
+    /// Measure a server, or several side by side
     Bench(bench::Bench),
     #[command(name = TRIAL_COMMAND, hide = true)]
     Trial,

@@ -15,7 +15,7 @@ use tokio::time::{self, Instant};
 
 use super::Relay;
 use crate::{
-    admission::{Demand, LeaseId},
+    admission::{Demand, LeaseId, Placement},
     fleet::{Link, Progress, TokenStream},
     gate::Ticket,
     measures::Resume,
@@ -172,7 +172,7 @@ impl<'a> Sequence<'a> {
             let placement = self.ticket.placed().await?;
             drop(waiting);
             if let Some(link) = self.relay.fleet.link(placement.worker) {
-                match self.call(link, placement.lease).await {
+                match self.call(link, placement).await {
                     Ok(()) if self.call.is_some() => return Ok(()),
                     Ok(()) => {}
                     Err(failure) => self.survive(failure, true)?,
@@ -183,7 +183,7 @@ impl<'a> Sequence<'a> {
     }
 
     /// Afterwards it has a call, unless the worker has declined.
-    async fn call(&mut self, link: Link, lease: LeaseId) -> Result<(), Failure> {
+    async fn call(&mut self, link: Link, Placement { lease, insists, .. }: Placement) -> Result<(), Failure> {
         let Relay { task, prompt, sampling, deadline, record, .. } = self.relay;
         let (settings, weights) = (&task.settings, link.capacity.weights);
         let max_tokens =
@@ -191,6 +191,7 @@ impl<'a> Sequence<'a> {
         let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let request = proto::GenerateRequest {
             lease: lease.0,
+            insists,
             token_ids: [&prompt.ids[..], &self.generated].concat(),
             generated: self.generated.len() as u32,
             // A worker always picks a token, even if only the prompt's scores are wanted.

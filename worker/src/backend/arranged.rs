@@ -41,7 +41,9 @@ impl Matrix for Arranged {
     fn multiply(&self, x: &Tensor) -> Result<Tensor> {
         match self {
             Self::Reordered { packed, order } => packed.multiply(&x.f_index_select(1, order)?),
-            Self::Mixed { packed, factors, rotation } => packed.multiply(&rotation.apply(x.f_mul(factors)?)?),
+            Self::Mixed { packed, factors, rotation } => packed
+                .multiply_mixed(x, factors, rotation.0.is_some())
+                .unwrap_or_else(|| packed.multiply(&rotation.apply(x.f_mul(factors)?)?)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The two operations that decide a model's speed and memory, behind one interface.
+//! The operations that decide a model's speed and memory, behind one interface.
 
 pub mod cpu;
 pub mod cuda;
@@ -10,9 +10,17 @@ mod bidirectional;
 mod choice;
 mod dense;
 mod int4;
+mod rowwise;
 mod tiled;
 
-pub use self::{arranged::Arranged, bidirectional::attend_to_all, choice::choose};
+use std::rc::Rc;
+
+pub use self::{
+    arranged::Arranged,
+    bidirectional::attend_to_all,
+    choice::choose,
+    rowwise::{Angles, Libtorch, Rowwise},
+};
 use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
 use tch::{Device, Kind, Tensor};
 
@@ -35,6 +43,10 @@ pub trait Backend {
     /// A matrix that stays packed. It multiplies by the packed columns: [`Arranged`] sees to the true ones.
     fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>>;
 
+    fn rowwise(&self) -> Rc<dyn Rowwise> {
+        Rc::new(Libtorch)
+    }
+
     /// Stores the batch's keys and values in `cache`, one layer of a [`KvCache`](crate::memory::KvCache),
     /// and then lets each token attend to its own sequence so far.
     ///
@@ -46,6 +58,11 @@ pub trait Backend {
 pub trait Matrix {
     /// `[n, rows]`: `x · selfᵀ`, where `x` is `[n, columns]`.
     fn multiply(&self, x: &Tensor) -> Result<Tensor>;
+
+    /// The same for [mixed](crate::weights::Columns::Mixed) columns, if it can mix `x` faster than its caller.
+    fn multiply_mixed(&self, _x: &Tensor, _factors: &Tensor, _rotated: bool) -> Option<Result<Tensor>> {
+        None
+    }
 
     /// `[ids, columns]`: the rows with these indices, as activations.
     fn select(&self, ids: &Tensor) -> Result<Tensor>;

@@ -51,6 +51,8 @@ extern "C" const char* plimsoll_reset_peaks() {
 
 extern "C" void plimsoll_trim_host_heap() { malloc_trim(0); }
 
+extern "C" size_t plimsoll_threads() { return at::get_num_threads(); }
+
 // Runs on libtorch's own OpenMP threads: a second pool would fight them for the cores.
 // Guided scheduling gives each thread neighbouring tasks, which read neighbouring memory.
 extern "C" void plimsoll_parallel_for(size_t tasks, void (*run)(const void*, size_t), const void* context) {

@@ -23,6 +23,7 @@ unsafe extern "C" {
     safe fn plimsoll_card_memory(out: &mut CardMemory) -> *const c_char;
     safe fn plimsoll_empty_cache() -> *const c_char;
     safe fn plimsoll_reset_peaks() -> *const c_char;
+    safe fn plimsoll_threads() -> usize;
     safe fn plimsoll_trim_host_heap();
     fn plimsoll_parallel_for(
         tasks: usize,
@@ -58,11 +59,19 @@ pub fn trim_host_heap() {
     plimsoll_trim_host_heap();
 }
 
+/// The threads that [`parallel_for`] runs on.
+pub fn threads() -> usize {
+    plimsoll_threads()
+}
+
 /// Runs `task(0)` to `task(tasks - 1)` on libtorch's threads, and waits for them all.
 pub fn parallel_for<F: Fn(usize) + Sync>(tasks: usize, task: F) {
     unsafe extern "C" fn run<F: Fn(usize)>(context: *const c_void, index: usize) {
         // SAFETY: `context` is the `&F` passed below.
         (unsafe { &*context.cast::<F>() })(index);
+    }
+    if tasks == 1 {
+        return task(0);
     }
     // SAFETY: `task` is `Sync`, and outlives the call.
     unsafe { plimsoll_parallel_for(tasks, run::<F>, (&raw const task).cast()) }

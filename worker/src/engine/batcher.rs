@@ -10,6 +10,7 @@ use plimsoll_plan::{
 };
 
 use super::{
+    guess::guess,
     job::{Job, Progress, Run},
     sampling::{Draw, Pick},
 };
@@ -24,6 +25,9 @@ use crate::{
 pub struct Step {
     /// The tokens that each sequence computes.
     shares: Vec<usize>,
+    /// For a sequence whose next tokens are guessed, its last token and then the guesses. They are its whole share.
+    guessed: Vec<Vec<u32>>,
+    pub has_prompts: bool,
     /// The tiles that must be encoded first, each with its sequence's place among them all.
     pub tiles: Vec<(usize, Tile)>,
 }
@@ -62,6 +66,29 @@ impl<C> Sequence<C> {
         page_size.pages_to_run(Tokens(self.run.job().tokens.len()))
     }
 
+    /// Whether its next page is one that `other` is about to fill, with a share of this many tokens.
+    fn can_wait_for(&self, other: &Self, share: usize, page_size: PageSize) -> bool {
+        let end = (self.computed + 1).next_multiple_of(page_size.get());
+        (other.computed + 1..=other.computed + share).contains(&end)
+            && end <= self.run.job().settled().tokens.len()
+            && self.run.job().up_to(end).pages(page_size, 0).eq(other
+                .run
+                .job()
+                .up_to(end)
+                .pages(page_size, 0))
+    }
+
+    /// Its last token and up to `most` guesses, if there are any and free pages for them.
+    fn guessed(&mut self, most: usize, page_size: PageSize) -> Option<Vec<u32>> {
+        let Job { tokens, max_length, .. } = self.run.job();
+        let most = most.min(max_length.0 - tokens.len() - 1);
+        let guesses = (most > 0 && self.run.looks_ahead())
+            .then(|| guess(tokens, most))
+            .filter(|found| !found.is_empty())?;
+        let has_pages = self.table.grow_to(page_size.pages_for(Tokens(tokens.len() + guesses.len())));
+        has_pages.then(|| [&tokens[self.computed..], guesses].concat())
+    }
+
     fn share_pages(&mut self) {
         self.computed = self.computed.max(self.table.reuse(self.run.job().settled()));
     }
@@ -88,13 +115,25 @@ pub struct Batcher<C> {
     sequences: Vec<Sequence<C>>,
     pool: PagePool,
     page_size: PageSize,
+    /// The most tokens to guess for a sequence in a step.
+    guesses: usize,
     preemptions: u64,
 }
 
 impl<C> Batcher<C> {
     /// Its pool has no pages until it is resized.
     pub fn new(page_size: PageSize) -> Self {
-        Self { sequences: Vec::new(), pool: PagePool::new(page_size), page_size, preemptions: 0 }
+        Self { sequences: Vec::new(), pool: PagePool::new(page_size), page_size, guesses: 0, preemptions: 0 }
+    }
+
+    #[must_use]
+    pub fn guessing(self, guesses: usize) -> Self {
+        Self { guesses, ..self }
+    }
+
+    /// The sequences that are waiting only for their next token.
+    pub fn decoding(&self) -> usize {
+        self.sequences.iter().filter(|sequence| sequence.pending() == 1).count()
     }
 
     pub fn pool(&self) -> &PagePool {
@@ -177,7 +216,8 @@ impl<C> Batcher<C> {
     /// A step has as many rows of logits as it may have sequences. Prompts that are being scored need a
     /// row for each token, and share those that the other sequences cannot need.
     ///
-    /// A prompt's share ends before the first tile that the step has no time to encode.
+    /// A prompt's share ends before the first tile that the step has no time to encode. One whose next page an
+    /// older prompt is about to fill waits for that. Guesses get the tokens and the rows that are left.
     pub fn schedule(&mut self, limits: StepLimits) -> Step {
         let runnable = self.hand_out_pages(limits.sequences);
         let (mut shares, mut left) = (vec![0; runnable], limits.tokens.0);
@@ -185,10 +225,15 @@ impl<C> Batcher<C> {
         let mut spare_rows = limits.sequences - others.count();
         let mut tiles: Vec<(usize, Tile)> = Vec::new();
         for decoding in [true, false] {
-            for (place, (sequence, share)) in self.sequences.iter().zip(&mut shares).enumerate() {
-                if (sequence.pending() == 1) != decoding {
+            for (place, sequence) in self.sequences[..runnable].iter().enumerate() {
+                let is_ahead = |(other, &share)| sequence.can_wait_for(other, share, self.page_size);
+                if (sequence.pending() == 1) != decoding
+                    || left == 0
+                    || !decoding && self.sequences.iter().zip(&shares[..place]).any(is_ahead)
+                {
                     continue;
                 }
+                let share = &mut shares[place];
                 *share = sequence.pending().min(left);
                 if sequence.is_scoring() {
                     *share = (sequence.unwatched() + spare_rows).min(*share);
@@ -211,7 +256,19 @@ impl<C> Batcher<C> {
                 left -= *share;
             }
         }
-        Step { shares, tiles }
+        let has_prompts =
+            self.sequences.iter().zip(&shares).any(|(sequence, &share)| share > 0 && sequence.pending() > 1);
+        let (mut guessed, mut spare) = (vec![Vec::new(); runnable], left.min(spare_rows));
+        for ((sequence, share), own) in self.sequences.iter_mut().zip(&mut shares).zip(&mut guessed) {
+            if *share == 1
+                && sequence.pending() == 1
+                && let Some(tokens) = sequence.guessed(self.guesses.min(spare), self.page_size)
+            {
+                (*share, spare) = (tokens.len(), spare - (tokens.len() - 1));
+                *own = tokens;
+            }
+        }
+        Step { shares, guessed, has_prompts, tiles }
     }
 
     /// Returns how many sequences, from the oldest on, have all the pages that they need.
@@ -240,12 +297,14 @@ impl<C> Batcher<C> {
     }
 
     /// What the model must compute for `step`, and a draw for each row of logits.
-    pub fn work(&self, step: &Step) -> (Vec<Chunk<'_>>, Vec<Draw<'_>>) {
+    pub fn work<'a>(&'a self, step: &'a Step) -> (Vec<Chunk<'a>>, Vec<Draw<'a>>) {
         let (mut chunks, mut draws) = (Vec::new(), Vec::new());
-        for (sequence, &share) in self.sequences.iter().zip(&step.shares).filter(|(_, share)| **share > 0) {
+        let shares = self.sequences.iter().zip(&step.shares).zip(&step.guessed);
+        for ((sequence, &share), guessed) in shares.filter(|((_, share), _)| **share > 0) {
             let Sequence { run, computed, table, .. } = sequence;
             let logit_rows = share.saturating_sub(sequence.unwatched());
-            let tokens = &run.job().tokens[*computed..computed + share];
+            let tokens =
+                if guessed.is_empty() { &run.job().tokens[*computed..computed + share] } else { guessed };
             chunks.push(Chunk {
                 tokens,
                 start: *computed,
@@ -261,21 +320,31 @@ impl<C> Batcher<C> {
     /// Records a step that succeeded, with a pick for each draw. A step that failed needs no undoing.
     /// Clients are also told how many of their tokens came from the prefix cache.
     pub fn commit(&mut self, step: Step, picks: Vec<Pick>, mut tell: impl FnMut(&C, Progress, Tokens)) {
-        let (mut shares, mut picks) = (step.shares.into_iter(), picks.into_iter());
+        let (mut shares, mut picks) = (step.shares.into_iter().zip(step.guessed), picks.into_iter());
         self.sequences.retain_mut(|sequence| {
-            let share = shares.next().unwrap_or(0);
+            let (mut share, guessed) = shares.next().unwrap_or_default();
             if share > 0 {
                 sequence.cached.get_or_insert(Tokens(sequence.computed));
             }
-            let own: Vec<_> = picks.by_ref().take(share.saturating_sub(sequence.unwatched())).collect();
-            sequence.computed += share;
-            sequence.table.record(sequence.run.job().up_to(sequence.computed));
-            own.into_iter().all(|pick| {
+            let mut own: Vec<_> = picks.by_ref().take(share.saturating_sub(sequence.unwatched())).collect();
+            if let [_, guesses @ ..] = &guessed[..] {
+                // The first pick that differs from its guess is still right. What was computed after it is not.
+                let is_right = |(pick, guess): &(&Pick, &u32)| {
+                    pick.as_ref().is_some_and(|picked| picked.token == **guess)
+                };
+                share = 1 + own.iter().zip(guesses).take_while(is_right).count();
+                own.truncate(share);
+            }
+            let goes_on = own.into_iter().all(|pick| {
                 let progress = sequence.run.take(pick);
                 let goes_on = progress.goes_on();
                 tell(&sequence.client, progress, sequence.cached.unwrap_or_default());
                 goes_on
-            })
+            });
+            // A sequence may end before its last right guess.
+            sequence.computed = (sequence.computed + share).min(sequence.run.job().tokens.len());
+            sequence.table.record(sequence.run.job().up_to(sequence.computed));
+            goes_on
         });
     }
 }

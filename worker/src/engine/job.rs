@@ -14,6 +14,8 @@ pub struct Job {
     pub prompt: Tokens,
     /// The tiles of the prompt's images, in order.
     pub tiles: Vec<Tile>,
+    /// It is to be taken even if there are no pages for it yet.
+    pub insists: bool,
     /// It shares cached prefixes only with jobs of the same scope.
     pub scope: String,
     /// How many of the tokens, at the end, are still to be scored. Never the first.
@@ -101,7 +103,12 @@ impl Run {
         &self.job
     }
 
-    /// One for each unscored token, and then one for the next token.
+    /// Whether the draws of later tokens are known before the next is picked.
+    pub fn looks_ahead(&self) -> bool {
+        self.allowed.is_none() && self.job.penalties == Penalties::NONE && self.job.unscored == 0
+    }
+
+    /// One for each unscored token, and then one for each token to come.
     pub fn draws(&self) -> impl Iterator<Item = Draw<'_>> {
         let Job { ref tokens, unscored, sampling, logprobs, .. } = self.job;
         let score = move |position| Draw {
@@ -110,8 +117,8 @@ impl Run {
             ..Draw::plain(Sampling::GREEDY, position)
         };
         let (edits, allowed) = (self.steering.edits(), self.allowed.as_ref());
-        let next = Draw { edits, allowed, logprobs, ..Draw::plain(sampling, tokens.len()) };
-        (tokens.len() - unscored..tokens.len()).map(score).chain([next])
+        let next = move |position| Draw { edits, allowed, logprobs, ..Draw::plain(sampling, position) };
+        (tokens.len() - unscored..tokens.len()).map(score).chain((tokens.len()..).map(next))
     }
 
     /// Takes the pick of the first of its draws.

@@ -8,6 +8,8 @@ pub mod start;
 
 mod client;
 mod elastic;
+mod guess;
+mod pace;
 mod recovery;
 
 use std::{
@@ -26,6 +28,7 @@ use self::{
     batcher::Batcher,
     elastic::Survey,
     job::Job,
+    pace::Pace,
     recovery::{Attempt, Recovery},
     runner::Runner,
 };
@@ -67,6 +70,7 @@ pub struct Engine {
     batcher: Batcher<Client>,
     survey: Survey,
     recovery: Recovery,
+    pace: Pace,
     counters: Counters,
     idle_release: Duration,
     idle_unload: Option<Duration>,
@@ -77,7 +81,8 @@ pub struct Engine {
 impl Engine {
     pub fn new(mut runner: Runner, options: &EngineOptions, now: Instant) -> Result<Self> {
         Ok(Self {
-            batcher: Batcher::new(runner.plan.page_size),
+            batcher: Batcher::new(runner.plan.page_size).guessing(options.speculate.into()),
+            pace: Pace::new(options.max_gap),
             survey: Survey::take(&mut runner, now)?,
             recovery: Recovery::default(),
             counters: Counters::default(),
@@ -104,6 +109,7 @@ impl Engine {
 
     /// Frees what is no longer wanted, takes or declines the arrivals, and runs a step if there is work.
     pub fn turn(&mut self, arrivals: impl IntoIterator<Item = (Job, Client)>, now: Instant) -> Result<()> {
+        self.pace.turn_begins(now);
         self.batcher.retain(|client| client.still_waits(now));
         self.keep_survey_fresh(now)?;
         arrivals.into_iter().for_each(|(job, client)| self.offer(job, client));
@@ -118,7 +124,7 @@ impl Engine {
     /// A scheduler admits by a report that may be stale, so the engine checks again.
     fn offer(&mut self, job: Job, client: Client) {
         let (pages, sequences) = self.spare();
-        if sequences == 0 || self.batcher.cost_of(&job) > pages {
+        if sequences == 0 || self.batcher.cost_of(&job) > pages && !(job.insists && pages > Pages(0)) {
             return client.tell(Event::Declined);
         }
         client.tell(Event::Accepted);
@@ -144,8 +150,8 @@ impl Engine {
         self.idle_since = None;
 
         let allowed = self.survey.allowance.step;
-        let step =
-            self.batcher.schedule(StepLimits { tokens: self.recovery.shorten(allowed.tokens), ..allowed });
+        let tokens = self.pace.limit(self.recovery.shorten(allowed.tokens), self.batcher.decoding());
+        let step = self.batcher.schedule(StepLimits { tokens, ..allowed });
         for (place, tile) in &step.tiles {
             *attempted = Attempt::Tile { place: *place };
             tile.encode(|pixels| self.runner.encode(pixels))?;
@@ -154,6 +160,9 @@ impl Engine {
         *attempted = Attempt::Step(step.tokens());
         let (chunks, draws) = self.batcher.work(&step);
         let picks = self.runner.step(&chunks, &draws)?;
+        if step.has_prompts && step.tiles.is_empty() {
+            self.pace.time_step(step.tokens(), now);
+        }
         self.batcher
             .commit(step, picks, |client, progress, cached| client.tell(Event::Progress(progress, cached)));
         self.counters.steps += 1;

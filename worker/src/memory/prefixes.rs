@@ -25,7 +25,7 @@ pub struct Content<'a> {
 
 impl<'a> Content<'a> {
     /// For each full page from `first` on, its tokens and then the identities of its tiles. The first has the scope too.
-    pub(super) fn pages(self, size: PageSize, first: usize) -> impl Iterator<Item = Cow<'a, [u32]>> {
+    pub(crate) fn pages(self, size: PageSize, first: usize) -> impl Iterator<Item = Cow<'a, [u32]>> {
         let size = size.get();
         self.tokens.chunks_exact(size).enumerate().skip(first).map(move |(page, tokens)| {
             let (tiles, scope) = (

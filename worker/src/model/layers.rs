@@ -5,11 +5,17 @@
 //!
 //! `plimsoll_plan::cost` counts the tensors that are made here, so a change here may need one there.
 
+use std::rc::Rc;
+
 use plimsoll_plan::config::{self, Activation, Heads};
 use tch::{Kind, Tensor};
 
-use super::rotary::Angles;
-use crate::{Error, Result, backend::Matrix, pulse, scalar::scalar, weights::Weights};
+use crate::{
+    Error, Result,
+    backend::{Angles, Matrix, Rowwise},
+    pulse,
+    weights::Weights,
+};
 
 /// How a layer's rows see each other.
 pub struct Pass<'a> {
@@ -64,6 +70,7 @@ pub struct Norm {
     bias: Option<Tensor>,
     eps: f64,
     activations: Kind,
+    rowwise: Rc<dyn Rowwise>,
 }
 
 impl Norm {
@@ -74,20 +81,23 @@ impl Norm {
             bias: norm.centred.then(|| vector("bias")).transpose()?,
             eps: norm.eps,
             activations: weights.backend.layout().activations,
+            rowwise: weights.backend.rowwise(),
         })
     }
 
     /// From the residual stream to the backend's activations.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.in_f32(x)?.f_to_kind(self.activations)?)
+        let normed = self.in_f32(x)?;
+        Ok(if self.activations == Kind::Float { normed } else { normed.f_to_kind(self.activations)? })
     }
 
     pub fn in_f32(&self, x: &Tensor) -> Result<Tensor> {
-        let (size, weight) = (self.weight.size(), Some(&self.weight));
-        Ok(match &self.bias {
-            Some(bias) => x.f_layer_norm(size, weight, Some(bias), self.eps, false)?,
-            None => x.f_rms_norm(size, weight, self.eps)?,
-        })
+        match &self.bias {
+            Some(bias) => {
+                Ok(x.f_layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.eps, false)?)
+            }
+            None => self.rowwise.rms_norm(x, &self.weight, self.eps),
+        }
     }
 }
 
@@ -99,7 +109,7 @@ struct SelfAttention {
 }
 
 impl SelfAttention {
-    fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, pass: &Pass, rowwise: &dyn Rowwise) -> Result<Tensor> {
         let (query, kv, dim) = (self.heads.query as i64, self.heads.kv as i64, self.heads.dim as i64);
         let qkv = self.qkv.forward(x)?.f_view([-1, query + 2 * kv, dim])?;
         for (norm, (first, count)) in self.head_norms.iter().zip([(0, query), (query, kv)]) {
@@ -107,7 +117,7 @@ impl SelfAttention {
             heads.f_copy_(&norm.in_f32(&heads.f_to_kind(Kind::Float)?)?)?;
         }
         if let Some(angles) = pass.angles {
-            angles.rotate(&qkv.f_narrow(1, 0, query + kv)?)?;
+            rowwise.rotate(&qkv, self.heads.query + self.heads.kv, angles)?;
         }
         let mixed = Tensor::f_empty([x.size2()?.0, query, dim], (x.f_kind()?, x.device()))?;
         (pass.attend)(self.heads, &qkv, &mixed)?;
@@ -122,19 +132,9 @@ struct Mlp {
 }
 
 impl Mlp {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.down.forward(&activate(self.activation, &self.up.forward(x)?)?)
+    fn forward(&self, x: &Tensor, rowwise: &dyn Rowwise) -> Result<Tensor> {
+        self.down.forward(&rowwise.activate(self.activation, &self.up.forward(x)?)?)
     }
-}
-
-pub fn activate(activation: Activation, x: &Tensor) -> Result<Tensor> {
-    let half = x.size2()?.1 / 2;
-    Ok(match activation {
-        Activation::GatedSilu => x.f_narrow(1, 0, half)?.f_silu()?.f_mul_(&x.f_narrow(1, half, half)?)?,
-        Activation::Gelu => x.f_gelu("none")?,
-        Activation::GeluTanh => x.f_gelu("tanh")?,
-        Activation::QuickGelu => x.f_mul(&scalar(1.702_f32)?)?.f_sigmoid_()?.f_mul_(x)?,
-    })
 }
 
 pub struct Layer {
@@ -142,6 +142,7 @@ pub struct Layer {
     attention: SelfAttention,
     mlp_norm: Norm,
     mlp: Mlp,
+    rowwise: Rc<dyn Rowwise>,
 }
 
 impl Layer {
@@ -157,12 +158,17 @@ impl Layer {
             },
             mlp_norm: norm(&layer.mlp_norm)?,
             mlp: Mlp { up: linear(&layer.up)?, activation: layer.activation, down: linear(&layer.down)? },
+            rowwise: weights.backend.rowwise(),
         })
     }
 
     pub fn forward(&self, mut x: Tensor, pass: &Pass) -> Result<Tensor> {
         pulse::beat();
-        x = x.f_add_(&self.attention.forward(&self.attention_norm.forward(&x)?, pass)?)?;
-        Ok(x.f_add_(&self.mlp.forward(&self.mlp_norm.forward(&x)?)?)?)
+        let rowwise = &*self.rowwise;
+        let mixed = self.attention.forward(&self.attention_norm.forward(&x)?, pass, rowwise)?;
+        rowwise.add(&mut x, &mixed)?;
+        drop(mixed);
+        let transformed = self.mlp.forward(&self.mlp_norm.forward(&x)?, rowwise)?;
+        rowwise.add(&mut x, &transformed).map(|()| x)
     }
 }

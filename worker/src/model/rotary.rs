@@ -1,9 +1,9 @@
-//! Rotary position embeddings. Channel `i` of a head is paired with channel `i + dim / 2`.
+//! Rotary position embeddings.
 
 use plimsoll_plan::rope::Rope;
 use tch::{Device, Kind, Tensor};
 
-use crate::{Result, scalar::scalar};
+use crate::{Result, backend::Angles, scalar::scalar};
 
 pub struct Rotary {
     /// `[dim / 2]`, f32.
@@ -11,14 +11,6 @@ pub struct Rotary {
     /// `[2, 1]`, f32: the sine's factor for each half of a head.
     signs: Tensor,
     amplitude: Tensor,
-}
-
-/// The rotation of each token of a step, in f32.
-pub struct Angles {
-    /// `[tokens, 1, 1, dim / 2]`
-    cos: Tensor,
-    /// `[tokens, 1, 2, dim / 2]`
-    signed_sin: Tensor,
 }
 
 impl Rotary {
@@ -37,15 +29,5 @@ impl Rotary {
             cos: radians.f_cos()?.f_mul(&self.amplitude)?,
             signed_sin: radians.f_sin()?.f_mul(&self.signs)?,
         })
-    }
-}
-
-impl Angles {
-    /// Rotates `[tokens, heads, dim]` in place. The arithmetic is in f32, so it rounds only once.
-    pub fn rotate(&self, heads: &Tensor) -> Result<()> {
-        let halves = heads.f_unflatten(2, [2, -1])?;
-        let swapped = halves.f_flip(2)?;
-        let _ = halves.f_mul(&self.cos)?.f_addcmul_out(&halves, &swapped, &self.signed_sin)?;
-        Ok(())
     }
 }

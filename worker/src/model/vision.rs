@@ -8,10 +8,10 @@ use plimsoll_plan::{
 };
 use tch::{Device, Kind, Tensor};
 
-use super::layers::{Layer, Linear, Norm, Pass, activate};
+use super::layers::{Layer, Linear, Norm, Pass};
 use crate::{
     Result,
-    backend::{Layout, attend_to_all},
+    backend::{Layout, Libtorch, Rowwise, attend_to_all},
     weights::Weights,
 };
 
@@ -79,7 +79,7 @@ impl Vision {
         }
         x = self.projector.forward(&x)?;
         if let Some((activation, second)) = &self.second_projector {
-            x = second.forward(&activate(*activation, &x)?)?;
+            x = second.forward(&Libtorch.activate(*activation, &x)?)?;
         }
         Ok(x.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_view(-1)?.try_into()?)
     }

@@ -48,6 +48,7 @@ pub(super) async fn read(request: GenerateRequest, worker: &Identity) -> Result<
         tokens,
         prompt,
         tiles,
+        insists: request.insists,
         scope: request.cache_scope,
         unscored,
         min_length: prompt + Tokens(min_tokens),

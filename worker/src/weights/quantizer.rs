@@ -76,14 +76,23 @@ fn column_factors(matrix: &Floats, modules: &[usize]) -> Result<Vec<f32>> {
 }
 
 /// The Walsh-Hadamard transform. It keeps lengths, and is its own inverse.
+#[inline(always)]
 pub fn rotate(block: &mut [f32; ROTATED_COLUMNS]) {
-    for half in (0..ROTATED_COLUMNS.ilog2()).map(|level| 1 << level) {
-        for (left, right) in block.chunks_exact_mut(2 * half).map(|pair| pair.split_at_mut(half)) {
-            left.iter_mut()
-                .zip(right)
-                .for_each(|(left, right)| (*left, *right) = (*left + *right, *left - *right));
+    /// With a constant distance, each stage becomes shuffles of whole vectors.
+    #[inline(always)]
+    fn stage<const APART: usize>(block: &mut [f32; ROTATED_COLUMNS]) {
+        let before = *block;
+        for (at, value) in block.iter_mut().enumerate() {
+            *value = before[at ^ APART] + if at & APART == 0 { 1.0 } else { -1.0 } * before[at];
         }
     }
+    const { assert!(ROTATED_COLUMNS == 64) };
+    stage::<1>(block);
+    stage::<2>(block);
+    stage::<4>(block);
+    stage::<8>(block);
+    stage::<16>(block);
+    stage::<32>(block);
     block.iter_mut().for_each(|value| *value /= (ROTATED_COLUMNS as f32).sqrt());
 }
 

@@ -1,14 +1,14 @@
 //! The fast backends against the portable one.
 
 use plimsoll_plan::{
-    config::{Bits, Heads, Packing},
+    config::{Activation, Bits, Heads, Packing},
     cost::BackendKind,
     device::Dtype,
 };
 use plimsoll_worker::{
     Error, Result,
     backend::{
-        Backend, Layout, Matrix,
+        Angles, Backend, Layout, Libtorch, Matrix, Rowwise,
         cpu::{Cpu, Isa},
         cuda::Cuda,
         portable::Portable,
@@ -19,7 +19,7 @@ use plimsoll_worker::{
     weights::{Floats, Quantized},
 };
 use proptest::{collection::vec, prelude::*, sample::select};
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::rig::{Rig, seeded};
 
@@ -59,13 +59,48 @@ proptest! {
     #![proptest_config(seeded(96))]
 
     #[test]
-    fn cpu_products_match_for_ragged_shapes(dtype in dtypes(), packing in packings(), tokens in 1..40_usize, rows in 1..70_usize, columns in 1..90_usize) {
+    fn cpu_products_match_for_ragged_shapes(dtype in dtypes(), packing in packings(), tokens in 1..40_usize, rows in 1..300_usize, columns in 1..90_usize) {
         let _rig = Rig::take();
         let portable = Portable::new(Device::Cpu, dtype);
         let expected = self_check::products(&portable, [tokens, rows, columns], packing).unwrap();
         for isa in Isa::available() {
             let error = difference(&self_check::products(&Cpu::new(isa, dtype), [tokens, rows, columns], packing).unwrap(), &expected);
             prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
+        }
+    }
+
+    /// In bf16 with AVX2 or better, these are the ones whose inputs are rounded to bytes.
+    #[test]
+    fn cpu_products_of_rotated_columns_match_and_do_not_depend_on_the_batch(
+        dtype in dtypes(), bits in select(&[Bits::Four, Bits::Eight][..]), group in select(&[64, 192][..]),
+        tokens in 1..30_usize, rows in 1..300_usize, groups in 1..4_usize,
+    ) {
+        let _rig = Rig::take();
+        let (portable, packing) = (Portable::new(Device::Cpu, dtype), Some(Packing { bits, group }));
+        let products = |backend: &dyn Backend, tokens| self_check::products(backend, [tokens, rows, group * groups], packing).unwrap();
+        for isa in Isa::available() {
+            let (all, first) = (products(&Cpu::new(isa, dtype), tokens), products(&Cpu::new(isa, dtype), 1));
+            let error = difference(&all, &products(&portable, tokens));
+            prop_assert!(error <= tolerance(portable.layout().weights) && all[..rows] == first[..rows], "{isa}: {error}");
+        }
+    }
+
+    #[test]
+    fn cpu_norms_rotations_and_activations_match_for_ragged_shapes(rows in 1..40_i64, heads in 1..5_i64, half in 1..40_i64) {
+        let _rig = Rig::take();
+        let wave = |shape: &[i64]| (Tensor::arange(shape.iter().product::<i64>(), (Kind::Float, Device::Cpu)) * 1.7).sin().view(shape);
+        let (x, sin) = (wave(&[rows, heads * 2 * half]) * 9, wave(&[rows, 1, 1, half]));
+        let angles = Angles { cos: sin.cos(), signed_sin: Tensor::cat(&[-&sin, sin.copy()], 2) };
+        let results = |rowwise: &dyn Rowwise| {
+            let (rotated, mut added) = (x.copy().view([rows, heads, -1]), x.copy());
+            rowwise.rotate(&rotated, (heads as usize).div_ceil(2), &angles).unwrap();
+            rowwise.add(&mut added, &x).unwrap();
+            let normed = rowwise.rms_norm(&x, &wave(&[heads * 2 * half]), 1e-5).unwrap();
+            let all = [rotated, added, normed, rowwise.activate(Activation::GatedSilu, &x).unwrap()];
+            Vec::<f32>::try_from(Tensor::cat(&all.map(|result| result.view(-1)), 0)).unwrap()
+        };
+        for isa in Isa::available() {
+            prop_assert!(difference(&results(&isa), &results(&Libtorch)) < 1e-4, "{isa}");
         }
     }
 

@@ -11,7 +11,7 @@ use plimsoll_worker::{
     engine::{
         batcher::Batcher,
         job::{Ending, Job, Progress},
-        sampling::{Pick, Picked},
+        sampling::{Pick, Picked, Scores},
     },
 };
 use proptest::{collection::vec, prelude::*};
@@ -22,7 +22,9 @@ const PAGE: usize = 4;
 
 fn pick(context: &[u32]) -> Picked {
     let hash = context.iter().fold(7_u32, |hash, token| hash.wrapping_mul(31).wrapping_add(*token));
-    Picked { token: hash % 1000, scores: None }
+    // Most tokens follow from the last alone, so that guesses are often right, but not for long.
+    let token = if hash % 5 == 0 { hash / 5 % 7 } else { (context[context.len() - 1] + 1) % 7 };
+    Picked { token, scores: Some(Scores { logprob: (hash % 1000) as f32, top: Vec::new() }) }
 }
 
 /// A cache of token ids. A page with two owners, or a chunk that skips a token, changes the output.
@@ -137,9 +139,10 @@ proptest! {
 
     #[test]
     fn every_admitted_sequence_finishes_right_and_no_page_leaks(
-        pages in 1..30_usize, sequences in 1..8_usize, budget in 1..30_usize, moves in moves(),
+        pages in 1..30_usize, sequences in 1..8_usize, budget in 1..30_usize, guesses in 0..7_usize, moves in moves(),
     ) {
-        let mut world = World::new(pages, budget, sequences);
+        let world = World::new(pages, budget, sequences);
+        let mut world = World { batcher: world.batcher.guessing(guesses), ..world };
         for next in moves {
             match next {
                 Move::Offer { prompt, output } => {
@@ -215,4 +218,26 @@ fn sequences_with_one_prompt_hold_its_pages_once() {
     assert_eq!(world.batcher.cost_of(&twin), Pages(1));
     (1..8).for_each(|id| world.batcher.admit(twin.clone(), id));
     assert_eq!(world.batcher.demand(), Pages(10 + 8));
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_their_common_pages_once() {
+    let mut world = world(100, 1000, &[]);
+    for id in 0..8 {
+        let job = plain_job((0..42).chain([id as u32; 3]).collect(), 1);
+        world.batcher.admit(job.clone(), id);
+        world.jobs.push(Some(job));
+    }
+    (0..2).for_each(|_| world.step(true));
+    assert!(world.batcher.is_idle() && world.computed == 40 + 8 * 5);
+}
+
+#[test]
+fn right_guesses_save_steps() {
+    let steps = [0, 6].map(|guesses| {
+        let world = world(100, 100, &[(3, 300)]);
+        let mut world = World { batcher: world.batcher.guessing(guesses), ..world };
+        (1..).find(|_| (world.step(true), world.batcher.is_idle()).1).unwrap()
+    });
+    assert!(steps[0] == 300 && steps[1] < 220, "{steps:?}");
 }

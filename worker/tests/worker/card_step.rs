@@ -59,3 +59,21 @@ fn penalties_and_masks_add_one_upload_for_any_batch() {
     let (edits, mask) = ([Edit { token: 3, penalty: 1.5, offset: -1.0 }], Mask::all(259).with(&[9], false));
     assert_lean(Draw { edits: &edits, allowed: Some(&mask), ..Draw::plain(COSTLIEST, 0) }, 2);
 }
+
+#[test]
+fn a_llama_decode_step_launches_at_most_20_kernels_a_layer() {
+    let rig = Rig::take();
+    for sequences in [1, 24] {
+        let [two, three] = [2, 3].map(|layers| {
+            let folder = rig::random_model(&serde_json::json!({"num_hidden_layers": layers}));
+            let mut runner = rig.load("sim:1GiB", folder.path(), "");
+            runner.resize_cache(&Default::default(), Pages(48)).unwrap();
+            let before = sim::counts().launches;
+            // The costliest kind, in which each sequence opens a page.
+            step(&mut runner, &vec![(256, 1); sequences], Draw::plain(COSTLIEST, 0));
+            sim::counts().launches - before
+        });
+        println!("{} launches a layer, and {} besides", three - two, two - 2 * (three - two));
+        assert!(three - two <= 20);
+    }
+}

@@ -60,8 +60,8 @@ impl Rig {
     }
 }
 
-/// `flags` are those of `plimsoll-worker`. A later one overrides an earlier one. Nothing is offloaded
-/// unless they ask for it.
+/// `flags` are those of `plimsoll-worker`. A later one overrides an earlier one. Nothing is offloaded,
+/// and no step is shortened, unless they ask for it.
 pub fn options(flags: &str) -> EngineOptions {
     #[derive(clap::Parser)]
     #[command(args_override_self = true)]
@@ -70,7 +70,7 @@ pub fn options(flags: &str) -> EngineOptions {
         options: EngineOptions,
     }
     <Flags as clap::Parser>::parse_from(
-        ["worker", "--offload=never"].into_iter().chain(flags.split_whitespace()),
+        ["worker", "--offload=never", "--max-gap=1h"].into_iter().chain(flags.split_whitespace()),
     )
     .options
 }
@@ -85,6 +85,7 @@ pub fn plain_job(tokens: Vec<u32>, output: usize) -> Job {
         max_length: Tokens(tokens.len() + output),
         tokens,
         tiles: Vec::new(),
+        insists: false,
         scope: String::new(),
         unscored: 0,
         min_length: Tokens(0),

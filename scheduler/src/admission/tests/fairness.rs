@@ -115,3 +115,24 @@ fn small_requests_pass_a_large_one_that_must_wait_long_and_make_way_as_soon_as_i
     world.settle();
     assert!(world.started.contains(&large) && world.displaced == [small[1]] && world.is_running(small[0]));
 }
+
+#[test]
+fn a_request_that_has_begun_goes_on_however_deep_its_tenant_is_in_debt() {
+    let (mut world, terms) =
+        (World::new(&[(100, 9)]), Terms { tokens_per_minute: Some(10), ..Terms::default() });
+    let first = world.enter(of(1, terms, 500)).unwrap();
+    let second = world.enter(Arrival { follows: true, ..of(1, terms, 5) }).unwrap();
+    world.settle();
+    world.admission.returned(first, demand(501));
+    world.settle();
+    assert!(world.is_running(first) && !world.is_running(second));
+}
+
+#[test]
+fn suspects_that_wait_for_each_other_hold_nobody_up() {
+    let (mut world, terms) = (World::new(&[(100, 9)]), Terms { max_queue: Some(999), ..Terms::default() });
+    (0..100).for_each(|_| {
+        _ = world.enter(Arrival { demand: Demand { suspect: true, ..demand(5) }, ..of(0, terms, 5) })
+    });
+    assert!(world.enter(of(0, terms, 5)).is_ok_and(|request| world.is_running(request)));
+}

@@ -20,8 +20,8 @@ fn demand(prompt: usize) -> Demand {
 }
 
 fn arrival(demand: Demand) -> Arrival {
-    let (model, tenant, terms, priority, prefixes) = Default::default();
-    Arrival { model, tenant, terms, priority, demand, prefixes }
+    let (model, tenant, terms, priority, prefixes, follows) = Default::default();
+    Arrival { model, tenant, terms, priority, demand, prefixes, follows }
 }
 
 fn id(worker: usize) -> WorkerId {
@@ -48,9 +48,9 @@ impl Worker {
         }
     }
 
-    fn take(&mut self, lease: LeaseId, pages: Pages) -> bool {
+    fn take(&mut self, lease: LeaseId, pages: Pages, insists: bool) -> bool {
         let fits = self.held.len() < self.sequences
-            && self.held.values().copied().sum::<Pages>() + pages <= self.pages;
+            && (insists || self.held.values().copied().sum::<Pages>() + pages <= self.pages);
         if fits {
             self.held.insert(lease, pages);
         }
@@ -196,9 +196,11 @@ impl World {
     }
 
     fn deliver(&mut self, (request, placement): (RequestId, Placement)) {
-        if self.workers[placement.worker.1 as usize]
-            .take(placement.lease, PAGE.pages_to_run(self.prompts[&request]))
-        {
+        if self.workers[placement.worker.1 as usize].take(
+            placement.lease,
+            PAGE.pages_to_run(self.prompts[&request]),
+            placement.insists,
+        ) {
             assert!(self.started.insert(request), "a request ran twice");
             self.running.push((Some(request), placement));
         } else {
@@ -253,8 +255,8 @@ impl World {
             Move::Rival(index, pages) => {
                 self.rivals += 1;
                 let (worker, lease) = (index.index(self.workers.len()), LeaseId(self.rivals));
-                if self.workers[worker].take(lease, Pages(pages)) {
-                    self.running.push((None, Placement { worker: id(worker), lease }));
+                if self.workers[worker].take(lease, Pages(pages), false) {
+                    self.running.push((None, Placement { worker: id(worker), lease, insists: false }));
                 }
             }
         }

@@ -11,8 +11,8 @@ use plimsoll_plan::{config::Heads, cost::CPU_TASK_ROWS};
 use tch::Tensor;
 
 use super::{
-    Buffer, first_dim,
-    product::{Product, Strided},
+    Buffer, first_dim, for_rows,
+    product::{Output, Panels, Product, Strided},
     simd::{Element, Isa, LANES},
     softmax::Softmax,
 };
@@ -51,6 +51,7 @@ pub fn attend<E: Element>(
         isa,
         heads,
         page_leaves,
+        channels: (0..heads.dim).step_by(LANES).collect(),
         qkv: Buffer::of(qkv, &[tokens, heads.query + 2 * heads.kv, heads.dim])?,
         cache: Buffer::of(cache, &[pages, page_leaves * LANES * 2 * heads.kv_width()])?,
         out: Buffer::of(out, &[tokens, heads.query, heads.dim])?,
@@ -63,11 +64,15 @@ pub fn attend<E: Element>(
     let tokens_each = (CPU_TASK_ROWS / heads.group()).max(1);
     let mut tasks = Vec::new();
     for span in &batch.spans {
-        // SAFETY: shapes and pages are checked above, and no task is running yet.
-        unsafe { layer.store(span) };
         let starts = span.rows.clone().step_by(tokens_each);
         tasks.extend(starts.map(|first| (span, first..span.rows.end.min(first + tokens_each))));
     }
+    let spans = &batch.spans;
+    for_rows(tokens, |row| {
+        let span = &spans[spans.partition_point(|span| span.rows.end <= row)];
+        // SAFETY: shapes and pages are checked above, and each token has a slot of its own.
+        unsafe { layer.store(span, row) };
+    });
     parallel_for(heads.kv * tasks.len(), |index| {
         let (head, (span, rows)) = (index / tasks.len(), &tasks[index % tasks.len()]);
         // SAFETY: as above; tasks only read the cache, and each writes its own rows and heads of `out`.
@@ -80,6 +85,8 @@ struct Layer<E> {
     isa: Isa,
     heads: Heads,
     page_leaves: usize,
+    /// Where each vector of a token's values begins.
+    channels: Vec<usize>,
     qkv: Buffer<f32>,
     cache: Buffer<E>,
     out: Buffer<f32>,
@@ -103,19 +110,17 @@ impl<E: Element> Layer<E> {
         unsafe { slice::from_raw_parts(start, count * self.heads.dim) }
     }
 
-    unsafe fn store(&self, span: &Span) {
-        let Heads { query, kv, dim, .. } = self.heads;
-        for (row, position) in span.rows.clone().zip(span.start..) {
-            for head in 0..kv {
-                let (block, place) = (self.block(span, position / LANES, head), position % LANES);
-                // SAFETY: the block is two panels long and inside the cache.
-                unsafe {
-                    let (keys, values) =
-                        (self.input(row, query + head, 1), self.input(row, query + kv + head, 1));
-                    for (channel, (&key, &value)) in keys.iter().zip(values).enumerate() {
-                        *self.cache.at(block + place * dim + channel) = E::narrow(value);
-                        *self.cache.at(block + self.panel() + channel * LANES + place) = E::narrow(key);
-                    }
+    unsafe fn store(&self, span: &Span, row: usize) {
+        let (Heads { query, kv, dim, .. }, position) = (self.heads, span.start + row - span.rows.start);
+        for head in 0..kv {
+            let (block, place) = (self.block(span, position / LANES, head), position % LANES);
+            // SAFETY: the block is two panels long and inside the cache.
+            unsafe {
+                let (keys, values) =
+                    (self.input(row, query + head, 1), self.input(row, query + kv + head, 1));
+                for (channel, (&key, &value)) in keys.iter().zip(values).enumerate() {
+                    *self.cache.at(block + place * dim + channel) = E::narrow(value);
+                    *self.cache.at(block + self.panel() + channel * LANES + place) = E::narrow(key);
                 }
             }
         }
@@ -139,40 +144,40 @@ impl<E: Element> Layer<E> {
                 .extend(unsafe { self.input(token, head * group, group) }.iter().map(|query| query * scale));
         }
 
-        for (leaf, &block) in scratch.blocks.iter().enumerate() {
-            let scores = Product {
-                x: Strided { start: scratch.rows.as_mut_ptr(), stride: dim },
-                rows,
-                panel: Strided { start: self.cache.at(self.panel()), stride: LANES },
-                blocks: &[block],
-                depth: dim,
-                out: Strided { start: scratch.scores[leaf * LANES..].as_mut_ptr(), stride: width },
-                columns: LANES,
-                next: self.cache.at(block),
-            };
-            // SAFETY: the scratch was sized above, and the block's keys are `dim × LANES`.
-            unsafe { self.isa.run(scores) };
-        }
+        let (inputs, weights) = (
+            Strided { start: scratch.rows.as_mut_ptr(), stride: dim },
+            Strided { start: scratch.scores.as_mut_ptr(), stride: width },
+        );
+        let scores = Product {
+            x: inputs,
+            rows,
+            lines: Strided { start: self.cache.at(self.panel()), stride: LANES },
+            panels: Panels::At(&scratch.blocks),
+            range: 0..scratch.blocks.len(),
+            blocks: &[0],
+            depth: dim,
+            out: Output { rows: weights, columns: width },
+        };
+        // SAFETY: the scratch was sized above, and each block's keys are `dim × LANES`.
+        unsafe { self.isa.run(scores) };
         for (row, scores) in scratch.scores.chunks_exact_mut(width).take(rows).enumerate() {
             let position = start + row / group;
             let seen = self.heads.first_seen(position) - skipped..position + 1 - skipped;
             // SAFETY: softmax has no conditions.
             unsafe { self.isa.run(Softmax { scores, seen }) };
         }
-        for channel in (0..dim).step_by(LANES) {
-            let mixed = Product {
-                x: Strided { start: scratch.scores.as_mut_ptr(), stride: width },
-                rows,
-                panel: Strided { start: self.cache.at(channel), stride: dim },
-                blocks: &scratch.blocks,
-                depth: LANES,
-                out: Strided { start: scratch.rows[channel..].as_mut_ptr(), stride: dim },
-                columns: LANES.min(dim - channel),
-                next: self.cache.at(scratch.blocks[0]),
-            };
-            // SAFETY: as above; a load that passes a block's values ends inside its keys.
-            unsafe { self.isa.run(mixed) };
-        }
+        let mixed = Product {
+            x: Strided { start: scratch.scores.as_mut_ptr(), stride: width },
+            rows,
+            lines: Strided { start: self.cache.at(0), stride: dim },
+            panels: Panels::At(&self.channels),
+            range: 0..self.channels.len(),
+            blocks: &scratch.blocks,
+            depth: LANES,
+            out: Output { rows: inputs, columns: dim },
+        };
+        // SAFETY: as above; a load that passes a block's values ends inside its keys.
+        unsafe { self.isa.run(mixed) };
         for (token, result) in tokens.zip(scratch.rows.chunks_exact(group * dim)) {
             let out = self.out.at(token * self.heads.query_width() + head * group * dim);
             // SAFETY: these heads of this token are this task's alone.

@@ -6,13 +6,13 @@ use tch::{Device, Kind, Tensor};
 
 use super::{
     Buffer, first_dim,
-    product::{Product, Strided},
+    product::{Output, Panels, Product, Strided},
     simd::{Element, Isa, LANES},
+    tiles::share_out,
 };
 use crate::{
     Result,
     backend::{Matrix, product_of},
-    device::shim::parallel_for,
     scalar::scalar,
     weights::Floats,
 };
@@ -49,16 +49,16 @@ impl<E: Element> Matrix for PackedMatrix<E> {
         let panels = Buffer::<E>::of(&self.panels, &[count, columns, LANES])?;
         let x = Buffer::<f32>::of(x, &[tokens, columns])?;
         let out = Buffer::<f32>::of(&result, &[tokens, rows])?;
-        parallel_for(count, |panel| {
+        share_out(count, |range| {
             let product = Product {
                 x: Strided { start: x.at(0), stride: columns },
                 rows: tokens,
-                panel: Strided { start: panels.at(panel * columns * LANES), stride: LANES },
+                lines: Strided { start: panels.at(0), stride: LANES },
+                panels: Panels::Packed,
+                range,
                 blocks: &[0],
                 depth: columns,
-                out: Strided { start: out.at(panel * LANES), stride: rows },
-                columns: LANES.min(rows - panel * LANES),
-                next: panels.at((panel + 1) * columns * LANES),
+                out: Output { rows: Strided { start: out.at(0), stride: rows }, columns: rows },
             };
             // SAFETY: the shapes are checked above, and each panel writes its own columns of `out`.
             unsafe { isa.run(product) }

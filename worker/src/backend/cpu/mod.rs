@@ -1,15 +1,24 @@
 //! Vector kernels for the CPU. Weights and the KV cache keep their type, and sums are in f32.
 //!
 //! Matrix products and both halves of attention are one kernel, in [`product`], and packed weights have
-//! another, in [`quantized`]. Each adds in the same order whatever the batch or the number of threads.
+//! another, in [`quantized`] or in `bytes`. Each adds in the same order whatever the batch or the number of threads.
 #![allow(unsafe_code)]
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod bytes;
+mod inputs;
 mod matrix;
 mod product;
 mod quantized;
+#[cfg(target_arch = "x86_64")]
+mod rounding;
+mod rowwise;
 mod simd;
 mod softmax;
+mod tiles;
+
+use std::{rc::Rc, slice};
 
 use half::{bf16, f16};
 use plimsoll_plan::{config::Heads, cost::BackendKind, device::Dtype};
@@ -17,10 +26,11 @@ use tch::{Device, Kind, Tensor};
 
 pub use self::simd::Isa;
 use self::{matrix::PackedMatrix, quantized::QuantizedMatrix, simd::Element};
-use super::{Backend, Layout, Matrix, kind_of};
+use super::{Backend, Layout, Matrix, Rowwise, kind_of};
 use crate::{
     Error, Result,
     batch::Batch,
+    device::shim::parallel_for,
     weights::{Floats, Quantized},
 };
 
@@ -57,7 +67,11 @@ impl Backend for Cpu {
     }
 
     fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
-        Ok(Box::new(QuantizedMatrix::pack(self.isa, weight)))
+        Ok(Box::new(QuantizedMatrix::pack(self.isa, weight, self.dtype == Dtype::Bf16)))
+    }
+
+    fn rowwise(&self) -> Rc<dyn Rowwise> {
+        Rc::new(self.isa)
     }
 
     fn attend(&self, heads: Heads, qkv: &Tensor, cache: &Tensor, batch: &Batch, out: &Tensor) -> Result<()> {
@@ -89,10 +103,36 @@ impl<E: Element> Buffer<E> {
             E::KIND
         )))
     }
+}
 
+impl<E> Buffer<E> {
     fn at(self, offset: usize) -> *mut E {
         self.0.wrapping_add(offset)
     }
+
+    /// # Safety
+    /// The buffer must have that row, and nothing else may touch it while the result lives.
+    #[inline(always)]
+    unsafe fn row<'a>(self, index: usize, width: usize) -> &'a mut [E] {
+        // SAFETY: as the caller promises.
+        unsafe { slice::from_raw_parts_mut(self.at(index * width), width) }
+    }
+
+    /// # Safety
+    /// The buffer must be that long, and nothing may write to it while the result lives.
+    #[inline(always)]
+    unsafe fn shared<'a>(self, length: usize) -> &'a [E] {
+        // SAFETY: as the caller promises.
+        unsafe { slice::from_raw_parts(self.0, length) }
+    }
+}
+
+/// Runs `task` for each row. Fewer than this many are not worth waking another thread for.
+fn for_rows(rows: usize, task: impl Fn(usize) + Sync) {
+    const ROWS_A_TASK: usize = 8;
+    parallel_for(rows.div_ceil(ROWS_A_TASK), |index| {
+        (index * ROWS_A_TASK..rows.min((index + 1) * ROWS_A_TASK)).for_each(&task)
+    });
 }
 
 fn first_dim(tensor: &Tensor) -> usize {

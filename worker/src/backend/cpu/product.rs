@@ -1,8 +1,11 @@
-//! The one multiplying kernel: some rows of f32 by a panel that is [`LANES`] columns wide.
+//! The kernel for floats: some rows of f32 by panels that are [`LANES`] columns wide.
 
-use std::ptr;
+use std::{marker::PhantomData, ops::Range, ptr};
 
-use super::simd::{Element, Kernel, LANES, Vector, prefetch};
+use super::{
+    simd::{Element, Kernel, LANES, Vector},
+    tiles::{Ahead, Tiles, cover},
+};
 
 /// A matrix whose rows begin `stride` elements apart.
 #[derive(Clone, Copy)]
@@ -11,79 +14,120 @@ pub struct Strided<E> {
     pub stride: usize,
 }
 
-/// `out[row][lane] = Σ x[row][k] × panel[k][lane]`. The panel comes in blocks of `depth` rows,
+/// Where a product's results go: `columns` of each row, a panel after another.
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub rows: Strided<f32>,
+    pub columns: usize,
+}
+
+impl Output {
+    /// # Safety
+    /// The row and the panel must be in the output, and nothing else may touch them.
+    #[inline(always)]
+    pub unsafe fn write(self, row: usize, panel: usize, sums: [f32; LANES]) {
+        // SAFETY: no more than `columns` of the row are written.
+        unsafe {
+            let out = self.rows.start.add(row * self.rows.stride + panel * LANES);
+            match self.columns - panel * LANES {
+                LANES.. => out.cast::<[f32; LANES]>().write(sums),
+                ragged => ptr::copy_nonoverlapping(sums.as_ptr(), out, ragged),
+            }
+        }
+    }
+}
+
+/// Where each panel begins, in elements from the first line.
+#[derive(Clone, Copy)]
+pub enum Panels<'a> {
+    /// A matrix's, one after another.
+    Packed,
+    At(&'a [usize]),
+}
+
+/// `out[row][panel × LANES + lane] = Σ x[row][k] × lines[panel][k][lane]`. A panel comes in blocks of `depth` lines,
 /// because a sequence's values lie in scattered pages.
 ///
-/// To run it, `x` must have `rows × blocks × depth` elements, each block `depth × LANES`, and `out`
-/// `rows × columns` that nothing else touches.
+/// To run it, `x` must have `rows × blocks × depth` elements, each block of each panel `depth × LANES`, and `out`
+/// its columns of `rows` rows, which nothing else touches.
 pub struct Product<'a, E> {
     pub x: Strided<f32>,
     pub rows: usize,
-    pub panel: Strided<E>,
-    /// Where each block begins, in elements from `panel.start`.
+    pub lines: Strided<E>,
+    pub panels: Panels<'a>,
+    /// Those to compute.
+    pub range: Range<usize>,
+    /// Where each block begins, in elements from its panel's start.
     pub blocks: &'a [usize],
     pub depth: usize,
-    pub out: Strided<f32>,
-    /// The lanes to keep.
-    pub columns: usize,
-    /// A panel of one block that will be needed next. It is fetched from memory meanwhile.
-    pub next: *const E,
+    pub out: Output,
 }
 
 impl<E: Element> Kernel for Product<'_, E> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
-        // Each row of the product fetches its share of the next panel, to keep memory evenly busy.
-        let share = (LANES * size_of::<E>()) as f32 / self.rows as f32;
-        let mut row = 0;
-        while row < self.rows {
-            // SAFETY: each tile ends at or before `self.rows`.
-            row += unsafe {
-                match (self.rows - row).min(V::ROWS) {
-                    12.. => self.tile::<V, 12>(row, share),
-                    8.. => self.tile::<V, 8>(row, share),
-                    6.. => self.tile::<V, 6>(row, share),
-                    5 => self.tile::<V, 5>(row, share),
-                    4 => self.tile::<V, 4>(row, share),
-                    3 => self.tile::<V, 3>(row, share),
-                    2 => self.tile::<V, 2>(row, share),
-                    _ => self.tile::<V, 1>(row, share),
-                }
-            };
-        }
+        // SAFETY: the rows and the panels are the product's own.
+        unsafe { cover(&With::<V, _>(&self, PhantomData), self.rows, self.range.clone()) }
     }
 }
 
-impl<E: Element> Product<'_, E> {
-    /// Computes `ROWS` rows with their sums in registers, and returns `ROWS`.
+/// A product, and the vectors to compute it with.
+pub struct With<'a, V, P>(pub &'a P, pub PhantomData<V>);
+
+impl<E> Product<'_, E> {
     #[inline(always)]
-    unsafe fn tile<V: Vector, const ROWS: usize>(&self, first: usize, share: f32) -> usize {
-        let mut ahead = self.next.cast::<u8>().wrapping_add((share * (first * self.depth) as f32) as usize);
-        let pace = (share * ROWS as f32 + 0.9) as usize;
+    fn panel(&self, index: usize) -> *const E {
+        self.lines.start.wrapping_add(match self.panels {
+            Panels::Packed => index * self.depth * LANES,
+            Panels::At(starts) => starts[index],
+        })
+    }
+}
+
+impl<V: Vector, E: Element> Tiles for With<'_, V, Product<'_, E>> {
+    const SUMS: usize = V::SUMS;
+
+    #[inline(always)]
+    unsafe fn tile<const ROWS: usize, const PANELS: usize>(
+        &self,
+        first: usize,
+        panel: usize,
+        ahead: &mut Ahead,
+    ) {
+        let Product { x, lines, blocks, depth, out, .. } = *self.0;
+        let mut starts = [ptr::null(); PANELS];
+        for (index, start) in starts.iter_mut().enumerate() {
+            *start = self.0.panel(panel + index);
+        }
         // SAFETY: every address is inside the bounds that `Product` states.
         unsafe {
-            let mut sums = [V::splat(0.0); ROWS];
-            let mut x = self.x.start.add(first * self.x.stride);
-            for &block in self.blocks {
-                for k in 0..self.depth {
-                    let weights: V = E::load(self.panel.start.add(block + k * self.panel.stride));
-                    for (row, sum) in sums.iter_mut().enumerate() {
-                        *sum = V::splat(*x.add(row * self.x.stride)).mul_add(weights, *sum);
+            let (mut sums, mut inputs) = ([[V::splat(0.0); PANELS]; ROWS], x.start.add(first * x.stride));
+            for &block in blocks {
+                for k in 0..depth {
+                    let mut weights = [V::splat(0.0); PANELS];
+                    for (weight, start) in weights.iter_mut().zip(starts) {
+                        *weight = E::load(start.add(block + k * lines.stride));
                     }
-                    x = x.add(1);
-                    prefetch(ahead);
-                    ahead = ahead.wrapping_add(pace);
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let input = V::splat(*inputs.add(row * x.stride));
+                        for (sum, weight) in sums.iter_mut().zip(weights) {
+                            *sum = input.mul_add(weight, *sum);
+                        }
+                    }
+                    inputs = inputs.add(1);
+                    ahead.step_for::<ROWS, PANELS>(LANES * size_of::<E>());
                 }
             }
-            for (row, sum) in sums.into_iter().enumerate() {
-                let (sum, out) = (sum.to_array(), self.out.start.add((first + row) * self.out.stride));
-                if self.columns == LANES {
-                    out.cast::<[f32; LANES]>().write(sum);
-                } else {
-                    ptr::copy_nonoverlapping(sum.as_ptr(), out, self.columns);
+            for (row, sums) in sums.into_iter().enumerate() {
+                for (index, sum) in sums.into_iter().enumerate() {
+                    out.write(first + row, panel + index, E::lanes(sum));
                 }
             }
         }
-        ROWS
+    }
+
+    #[inline(always)]
+    fn stream(&self, panel: usize) -> Option<(*const u8, usize)> {
+        matches!(self.0.panels, Panels::Packed).then(|| (self.0.panel(panel).cast(), LANES * size_of::<E>()))
     }
 }

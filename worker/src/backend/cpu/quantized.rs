@@ -1,40 +1,57 @@
-//! Products with packed weights, which become floats only in registers.
+//! Packed weights, which become numbers only in registers.
+//!
+//! A group's codes are multiplied as they are, and its zero and scale are applied to their sum:
+//! `scale × (Σ code × x − zero × Σ x)`.
 
-use std::{array, ptr};
+use std::{array, marker::PhantomData, ops::Range, ptr};
 
 use half::f16;
 use plimsoll_plan::config::{Bits, Packing};
 use tch::{Kind, Tensor};
 
 use super::{
-    Buffer, first_dim,
-    product::Strided,
-    simd::{Isa, Kernel, LANES, Vector, prefetch},
+    Buffer, first_dim, for_rows,
+    inputs::{Mix, sum},
+    product::{Output, Strided, With},
+    simd::{Isa, Kernel, LANES, Vector},
+    tiles::{Ahead, Tiles, cover, share_out},
 };
 use crate::{
     Error, Result,
     backend::{Matrix, product_of},
-    device::shim::parallel_for,
     weights::Quantized,
 };
 
-/// How far ahead of their use codes are fetched from memory.
-const PREFETCH_BYTES: usize = 2048;
+/// A word of codes for each row of a panel.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Line(pub [u32; LANES]);
 
 /// Lane `l` of panel `p` is row `p × LANES + l`, or zeros.
 pub struct QuantizedMatrix {
     isa: Isa,
-    packing: Packing,
-    rows: usize,
-    columns: usize,
-    /// `[panels, groups, words of a group]`. A word's first code has its highest bits.
-    words: Vec<[u32; LANES]>,
+    /// Whether an input may be rounded to 8 bits.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    is_coarse: bool,
+    pub(super) packing: Packing,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    /// Those of a row.
+    pub(super) groups: usize,
+    row_words: usize,
+    /// `[panels, groups, words of a group]`. A word's first four codes are the low bits of its bytes.
+    lines: Vec<Line>,
     /// `[panels, groups]`: the negated zeros, and the scales.
     levels: Vec<[[f16; LANES]; 2]>,
 }
 
+/// Where in a word the code at this place is.
+const fn shift(place: usize) -> usize {
+    8 * (place % 4) + 4 * (place / 4)
+}
+
 impl QuantizedMatrix {
-    pub fn pack(isa: Isa, weight: &Quantized) -> Self {
+    pub fn pack(isa: Isa, weight: &Quantized, is_coarse: bool) -> Self {
         fn panels<T: Copy, U: Copy + Default>(
             values: &[T],
             width: usize,
@@ -47,52 +64,100 @@ impl QuantizedMatrix {
         }
         let Quantized { packing, rows, columns, .. } = *weight;
         let (count, groups, row_words) = (rows.div_ceil(LANES), weight.groups(), weight.row_bytes() / 4);
-        let (mut words, mut levels) =
+        let (mut lines, mut levels) =
             (Vec::with_capacity(count * row_words), Vec::with_capacity(count * groups));
-        words.extend(panels(weight.codes.as_chunks().0, row_words, u32::from_be_bytes));
+        let word = |bytes: [u8; 4]| match packing.bits {
+            Bits::Eight => u32::from_le_bytes(bytes),
+            Bits::Four => {
+                (0..8).map(|place| (u32::from_be_bytes(bytes) >> (28 - 4 * place) & 15) << shift(place)).sum()
+            }
+        };
+        lines.extend(panels(weight.codes.as_chunks().0, row_words, word).map(Line));
         let negated_zeros = panels(&weight.zeros, groups, |zero| -zero);
         levels.extend(negated_zeros.zip(panels(&weight.scales, groups, |scale| scale)).map(<[_; 2]>::from));
-        Self { isa, packing, rows, columns, words, levels }
+        Self { isa, is_coarse, packing, rows, columns, groups, row_words, lines, levels }
     }
 
-    fn panel(&self, index: usize) -> (&[[u32; LANES]], &[[[f16; LANES]; 2]]) {
-        let (words, groups) = (self.packing.row_bytes(self.columns) / 4, self.packing.groups(self.columns));
-        (&self.words[index * words..][..words], &self.levels[index * groups..][..groups])
+    /// The first of a panel's lines, and of its levels.
+    #[inline(always)]
+    pub(super) fn panel(&self, index: usize) -> (*const Line, *const [[f16; LANES]; 2]) {
+        (
+            self.lines.as_ptr().wrapping_add(index * self.row_words),
+            self.levels.as_ptr().wrapping_add(index * self.groups),
+        )
     }
 
     fn row(&self, row: usize) -> impl Iterator<Item = f32> {
-        let (Packing { bits, group }, lane) = (self.packing, row % LANES);
-        let ((words, levels), padded) = (self.panel(row / LANES), self.packing.padded_group());
+        let (Packing { bits, group }, padded) = (self.packing, self.packing.padded_group());
+        let (panel, lane) = (row / LANES, row % LANES);
         (0..self.columns).map(move |column| {
-            let (at, [negated_zeros, scales]) =
-                (column / group * padded + column % group, &levels[column / group]);
-            let code = words[at / bits.per_word()][lane] << (at % bits.per_word() * bits as usize)
-                >> (32 - bits as u32);
+            let own = panel * self.groups + column / group;
+            let (at, [negated_zeros, scales]) = (own * padded + column % group, &self.levels[own]);
+            let code = self.lines[at / bits.per_word()].0[lane] >> shift(at % bits.per_word())
+                & u32::from(bits.largest_code());
             (code as f32 + negated_zeros[lane].to_f32()) * scales[lane].to_f32()
         })
+    }
+
+    fn product(&self, x: &Tensor, mix: Option<Mix>) -> Result<Tensor> {
+        let Self { isa, rows, columns, groups, packing, .. } = *self;
+        let tokens = first_dim(x);
+        let result = product_of(x, rows as i64)?;
+        let (x, out) =
+            (Buffer::<f32>::of(x, &[tokens, columns])?, Buffer::<f32>::of(&result, &[tokens, rows])?);
+        let output = || Output { rows: Strided { start: out.at(0), stride: rows }, columns: rows };
+        #[cfg(target_arch = "x86_64")]
+        if let Some(mix) =
+            mix.filter(|mix| mix.rotated && self.is_coarse && super::bytes::takes(isa, packing))
+        {
+            // SAFETY: the shapes are checked above, and so are the instructions.
+            unsafe { super::bytes::multiply(isa, self, x, tokens, mix, output) };
+            return Ok(result);
+        }
+
+        let mut mixed = vec![0.0; mix.map_or(0, |_| tokens * columns)];
+        let (mut sums, inputs) = (vec![0.0; tokens * groups], mix.map_or(x, |_| Buffer(mixed.as_mut_ptr())));
+        let sums = Buffer(sums.as_mut_ptr());
+        // SAFETY: each token has its own row of each buffer.
+        for_rows(tokens, |token| unsafe {
+            mix.inspect(|mix| isa.run(mix.of(x.row(token, columns), inputs.row(token, columns))));
+            let own = inputs.row(token, columns).chunks(packing.group);
+            sums.row(token, groups)
+                .iter_mut()
+                .zip(own)
+                .for_each(|(total, group)| *total = sum(group, |value| value));
+        });
+        share_out(rows.div_ceil(LANES), |range| {
+            let (x, sums) = (
+                Strided { start: inputs.at(0), stride: columns },
+                Strided { start: sums.at(0), stride: groups },
+            );
+            // SAFETY: the shapes are checked above, and each panel writes its own columns of `out`.
+            unsafe {
+                match packing.bits {
+                    Bits::Four => {
+                        isa.run(Product::<4> { matrix: self, range, x, sums, tokens, out: output() })
+                    }
+                    Bits::Eight => {
+                        isa.run(Product::<8> { matrix: self, range, x, sums, tokens, out: output() })
+                    }
+                }
+            }
+        });
+        Ok(result)
     }
 }
 
 impl Matrix for QuantizedMatrix {
     fn multiply(&self, x: &Tensor) -> Result<Tensor> {
-        let (rows, columns, tokens) = (self.rows, self.columns, first_dim(x));
-        let result = product_of(x, rows as i64)?;
-        let (x, out) =
-            (Buffer::<f32>::of(x, &[tokens, columns])?, Buffer::<f32>::of(&result, &[tokens, rows])?);
-        parallel_for(rows.div_ceil(LANES), |panel| {
-            let (x, out) = (
-                Strided { start: x.at(0), stride: columns },
-                Strided { start: out.at(panel * LANES), stride: rows },
-            );
-            // SAFETY: the shapes are checked above, and each panel writes its own columns of `out`.
-            unsafe {
-                match self.packing.bits {
-                    Bits::Four => self.isa.run(Product::<4> { matrix: self, panel, x, tokens, out }),
-                    Bits::Eight => self.isa.run(Product::<8> { matrix: self, panel, x, tokens, out }),
-                }
-            }
-        });
-        Ok(result)
+        self.product(x, None)
+    }
+
+    fn multiply_mixed(&self, x: &Tensor, factors: &Tensor, rotated: bool) -> Option<Result<Tensor>> {
+        // SAFETY: the tensor has that many factors, and outlives the product.
+        let mix = Buffer::of(factors, &[self.columns])
+            .map(|factors| Mix { factors: unsafe { factors.shared(self.columns) }, rotated });
+        Some(mix.and_then(|mix| self.product(x, Some(mix))))
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {
@@ -105,89 +170,85 @@ impl Matrix for QuantizedMatrix {
     }
 }
 
-/// Some tokens by one panel. `x` must have a row of the matrix's columns for each token, and `out` as many
-/// columns as the panel has rows, which nothing else touches.
+/// Some tokens by some panels. For each token, `x` must have a row of the matrix's columns and `sums` the sum of each
+/// group of those, and `out` a row that nothing else touches in these panels.
 struct Product<'a, const BITS: usize> {
     matrix: &'a QuantizedMatrix,
-    panel: usize,
+    range: Range<usize>,
     x: Strided<f32>,
+    sums: Strided<f32>,
     tokens: usize,
-    out: Strided<f32>,
+    out: Output,
 }
 
 impl<const BITS: usize> Kernel for Product<'_, BITS> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
-        let mut token = 0;
-        while token < self.tokens {
-            // SAFETY: each tile ends at or before `self.tokens`.
-            token += unsafe {
-                match (self.tokens - token).min(V::ROWS) {
-                    12.. => self.tile::<V, 12>(token),
-                    8.. => self.tile::<V, 8>(token),
-                    4.. => self.tile::<V, 4>(token),
-                    3 => self.tile::<V, 3>(token),
-                    2 => self.tile::<V, 2>(token),
-                    _ => self.tile::<V, 1>(token),
-                }
-            };
-        }
+        // SAFETY: the tokens and the panels are the product's own.
+        unsafe { cover(&With::<V, _>(&self, PhantomData), self.tokens, self.range.clone()) }
     }
 }
 
-impl<const BITS: usize> Product<'_, BITS> {
-    /// Computes `TOKENS` tokens with their sums in registers, and returns `TOKENS`.
+impl<V: Vector, const BITS: usize> Tiles for With<'_, V, Product<'_, BITS>> {
+    const SUMS: usize = V::SUMS;
+
     #[inline(always)]
-    unsafe fn tile<V: Vector, const TOKENS: usize>(&self, first: usize) -> usize {
-        let QuantizedMatrix { packing, rows, columns, .. } = *self.matrix;
-        let ((words, levels), per_word) = (self.matrix.panel(self.panel), 32 / BITS);
-        // SAFETY: `x` moves on by one for each column, and `out` is written only where `Product` says.
+    unsafe fn tile<const ROWS: usize, const PANELS: usize>(
+        &self,
+        first: usize,
+        panel: usize,
+        ahead: &mut Ahead,
+    ) {
+        let Product { matrix, x, sums: inputs, out, .. } = *self.0;
+        let per_word = 32 / BITS;
+        let (packing, mut panels) = (matrix.packing, [(ptr::null(), ptr::null()); PANELS]);
+        for (index, own) in panels.iter_mut().enumerate() {
+            *own = matrix.panel(panel + index);
+        }
+        // SAFETY: every address is inside the bounds that `Product` states.
         unsafe {
-            let (mut sums, mut x, mut left) =
-                ([V::splat(0.0); TOKENS], self.x.start.add(first * self.x.stride), columns);
-            for (words, [negated_zeros, scales]) in
-                words.chunks_exact(packing.padded_group() / per_word).zip(levels)
-            {
-                let scale = V::load_f16(scales.as_ptr());
-                let offset = V::load_f16(negated_zeros.as_ptr()).mul_add(scale, V::splat(0.0));
-                let count = packing.group.min(left);
-                for word in &words[..count / per_word] {
-                    prefetch(word.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                    for place in 0..per_word {
-                        self.add(&mut sums, &mut x, word, place, [scale, offset]);
+            let mut totals = [[V::splat(0.0); PANELS]; ROWS];
+            for (group, start) in (0..matrix.columns).step_by(packing.group).enumerate() {
+                let mut sums = [[V::splat(0.0); PANELS]; ROWS];
+                let first_line = group * (packing.padded_group() / per_word);
+                for column in 0..packing.group.min(matrix.columns - start) {
+                    if column % per_word == 0 {
+                        ahead.step_for::<ROWS, PANELS>(size_of::<Line>());
+                    }
+                    let mut codes = [V::splat(0.0); PANELS];
+                    for (codes, (lines, _)) in codes.iter_mut().zip(panels) {
+                        let line = lines.add(first_line + column / per_word);
+                        *codes = V::load_codes(line.cast(), shift(column % per_word), (1 << BITS) - 1);
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let input = V::splat(*x.start.add((first + row) * x.stride + start + column));
+                        for (sum, codes) in sums.iter_mut().zip(codes) {
+                            *sum = input.mul_add(codes, *sum);
+                        }
                     }
                 }
-                for place in 0..count % per_word {
-                    self.add(&mut sums, &mut x, &words[count / per_word], place, [scale, offset]);
+                for (index, (_, levels)) in panels.into_iter().enumerate() {
+                    let [negated_zeros, scales] = &*levels.add(group);
+                    let (negated_zeros, scales) =
+                        (V::load_f16(negated_zeros.as_ptr()), V::load_f16(scales.as_ptr()));
+                    for row in 0..ROWS {
+                        let input = V::splat(*inputs.start.add((first + row) * inputs.stride + group));
+                        totals[row][index] = negated_zeros
+                            .mul_add(input, sums[row][index])
+                            .mul_add(scales, totals[row][index]);
+                    }
                 }
-                left -= count;
             }
-            for (token, sum) in (first..).zip(sums) {
-                let out = self.out.start.add(token * self.out.stride);
-                ptr::copy_nonoverlapping(sum.to_array().as_ptr(), out, LANES.min(rows - self.panel * LANES));
+            for (row, totals) in totals.into_iter().enumerate() {
+                for (index, total) in totals.into_iter().enumerate() {
+                    out.write(first + row, panel + index, total.to_array());
+                }
             }
         }
-        TOKENS
     }
 
-    /// Adds the column at `x`, whose codes have this place in `word`, and moves `x` to the next.
     #[inline(always)]
-    unsafe fn add<V: Vector>(
-        &self,
-        sums: &mut [V],
-        x: &mut *mut f32,
-        word: &[u32; LANES],
-        place: usize,
-        [scale, offset]: [V; 2],
-    ) {
-        // SAFETY: `x` is inside the rows of as many tokens as there are sums.
-        unsafe {
-            let weights =
-                V::load_codes(word.as_ptr(), 32 - BITS * (place + 1), (1 << BITS) - 1).mul_add(scale, offset);
-            for (token, sum) in sums.iter_mut().enumerate() {
-                *sum = V::splat(*x.add(token * self.x.stride)).mul_add(weights, *sum);
-            }
-            *x = x.add(1);
-        }
+    fn stream(&self, panel: usize) -> Option<(*const u8, usize)> {
+        Some((self.0.matrix.panel(panel).0.cast(), size_of::<Line>()))
     }
 }

@@ -1,4 +1,4 @@
-//! Sixteen f32 lanes on each instruction set. Nothing else in the kernels depends on the processor.
+//! Sixteen f32 lanes on each instruction set. Of the kernels, only [`bytes`](super::bytes) has its own.
 
 use std::{array, fmt};
 
@@ -12,7 +12,10 @@ pub const LANES: usize = 16;
 pub struct Isa(Level);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Level {
+pub(super) enum Level {
+    /// AVX-512, with products of bytes.
+    #[cfg(target_arch = "x86_64")]
+    Vnni,
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
@@ -31,12 +34,21 @@ impl Isa {
         {
             levels.push(Level::Avx2);
             levels.extend(is_x86_feature_detected!("avx512f").then_some(Level::Avx512));
+            levels.extend(
+                (is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512bw"))
+                    .then_some(Level::Vnni),
+            );
         }
         levels.into_iter().rev().map(Self).collect()
     }
 
     pub fn best() -> Self {
         Self::available()[0]
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn level(self) -> Level {
+        self.0
     }
 
     /// Runs `kernel`, compiled for this instruction set.
@@ -48,7 +60,7 @@ impl Isa {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx512 => x86::run_avx512(kernel),
+                Level::Avx512 | Level::Vnni => x86::run_avx512(kernel),
                 #[cfg(target_arch = "x86_64")]
                 Level::Avx2 => x86::run_avx2(kernel),
                 Level::Plain => kernel.run::<Plain>(),
@@ -60,6 +72,8 @@ impl Isa {
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Vnni => "AVX-512 VNNI",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => "AVX-512",
             #[cfg(target_arch = "x86_64")]
@@ -78,12 +92,18 @@ pub(super) trait Kernel {
 /// Each method needs the vector's instruction set, and a pointer to [`LANES`] elements.
 pub(super) trait Vector: Copy {
     /// How many sums fit in registers beside the operands.
-    const ROWS: usize;
+    const SUMS: usize;
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load_f32(from: *const f32) -> Self;
     unsafe fn load_f16(from: *const f16) -> Self;
+    /// Its lanes are in whichever order is quickest to load.
     unsafe fn load_bf16(from: *const bf16) -> Self;
+    /// Puts lanes that are in that order back in theirs.
+    #[inline(always)]
+    unsafe fn bf16_in_order(self) -> Self {
+        self
+    }
     /// `word >> shift & mask` for each word, as a float.
     unsafe fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self;
     /// `self × factor + addend`
@@ -97,6 +117,13 @@ pub(super) trait Element: Copy + 'static {
 
     fn narrow(value: f32) -> Self;
     unsafe fn load<V: Vector>(from: *const Self) -> V;
+
+    /// The lanes of a sum of what was loaded.
+    #[inline(always)]
+    unsafe fn lanes<V: Vector>(sum: V) -> [f32; LANES] {
+        // SAFETY: the caller has the vector's instructions.
+        unsafe { if matches!(Self::KIND, Kind::BFloat16) { sum.bf16_in_order() } else { sum }.to_array() }
+    }
 }
 
 macro_rules! element {
@@ -134,19 +161,27 @@ pub(super) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// Implements [`Vector`] from one expression for each method.
+/// Implements a trait's methods from one expression for each.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($parameters:tt)*) -> $result:ty = $body:expr;)*) => {
+        $(
+            #[inline(always)]
+            #[allow(unused_unsafe)]
+            unsafe fn $name($($parameters)*) -> $result {
+                // SAFETY: the trait asks the caller for the instructions and for a valid pointer.
+                unsafe { $body }
+            }
+        )*
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use intrinsics;
+
 macro_rules! vector {
-    ($type:ty, rows: $rows:expr, $(fn $name:ident($($parameters:tt)*) -> $result:ty = $body:expr;)*) => {
+    ($type:ty, sums: $sums:expr, $($methods:tt)*) => {
         impl Vector for $type {
-            const ROWS: usize = $rows;
-            $(
-                #[inline(always)]
-                #[allow(unused_unsafe)]
-                unsafe fn $name($($parameters)*) -> $result {
-                    // SAFETY: the trait asks the caller for the instructions and for a valid pointer.
-                    unsafe { $body }
-                }
-            )*
+            const SUMS: usize = $sums;
+            intrinsics!($($methods)*);
         }
     };
 }
@@ -155,7 +190,7 @@ macro_rules! vector {
 struct Plain([f32; LANES]);
 
 vector! {
-    Plain, rows: 3,
+    Plain, sums: 3,
     fn splat(value: f32) -> Self = Self([value; LANES]);
     fn load_f32(from: *const f32) -> Self = Self(*from.cast());
     fn load_f16(from: *const f16) -> Self = Self((*from.cast::<[f16; LANES]>()).map(f16::to_f32));
@@ -169,16 +204,16 @@ vector! {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
+pub(super) mod x86 {
     use std::{arch::x86_64::*, mem::transmute};
 
     use super::{Kernel, LANES, Vector, bf16, f16};
 
     #[derive(Clone, Copy)]
-    struct Avx512(__m512);
+    pub struct Avx512(pub __m512);
 
     vector! {
-        Avx512, rows: 12,
+        Avx512, sums: 24,
         fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
         fn load_f32(from: *const f32) -> Self = Self(_mm512_loadu_ps(from));
         fn load_f16(from: *const f16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
@@ -199,28 +234,28 @@ mod x86 {
     }
 
     #[derive(Clone, Copy)]
-    struct Avx2(__m256, __m256);
+    pub struct Avx2(pub __m256, pub __m256);
 
     vector! {
-        Avx2, rows: 6,
+        Avx2, sums: 6,
         fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value), _mm256_set1_ps(value));
         fn load_f32(from: *const f32) -> Self = Self(_mm256_loadu_ps(from), _mm256_loadu_ps(from.add(8)));
         fn load_f16(from: *const f16) -> Self =
             Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())), _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())));
-        fn load_bf16(from: *const bf16) -> Self = Self(widen_bf16(from), widen_bf16(from.add(8)));
+        fn load_bf16(from: *const bf16) -> Self = {
+            let pairs = _mm256_loadu_si256(from.cast());
+            let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16));
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), _mm256_castsi256_ps(odd))
+        };
+        fn bf16_in_order(self) -> Self = {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, self.1), _mm256_unpackhi_ps(self.0, self.1));
+            Self(_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
+        };
         fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self =
             Self(widen_codes(from, shift, mask), widen_codes(from.add(8), shift, mask));
         fn mul_add(self, factor: Self, addend: Self) -> Self =
             Self(_mm256_fmadd_ps(self.0, factor.0, addend.0), _mm256_fmadd_ps(self.1, factor.1, addend.1));
         fn to_array(self) -> [f32; LANES] = transmute::<[__m256; 2], [f32; LANES]>([self.0, self.1]);
-    }
-
-    #[inline(always)]
-    unsafe fn widen_bf16(from: *const bf16) -> __m256 {
-        // SAFETY: the caller has AVX2 and eight elements.
-        unsafe {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
-        }
     }
 
     #[inline(always)]

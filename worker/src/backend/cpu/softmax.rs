@@ -43,7 +43,7 @@ impl Kernel for Softmax<'_> {
 
 /// `eˣ` for `x ≤ 0`, as `2ⁿ × eʳ` with `|r| ≤ ln 2 ÷ 2`. NaN stays NaN.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub fn exp(x: f32) -> f32 {
     /// Adding this rounds to an integer, which lands in the low bits.
     const ROUND: f32 = 12_582_912.0;
     /// ln 2 in two parts, the first short enough that its product with `n` is exact.

@@ -1,0 +1,74 @@
+//! The CPU's kernels on each instruction set, in the shapes of SmolLM2-135M. Weights stay in the processor's cache
+//! here, so these show arithmetic and not memory.
+#![allow(clippy::unwrap_used, reason = "this is test code")]
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use plimsoll_plan::{
+    config::{Bits, Heads, Packing},
+    device::Dtype,
+    units::{PageSize, Pages},
+};
+use plimsoll_worker::{
+    backend::{
+        Arranged, Backend,
+        cpu::{Cpu, Isa},
+    },
+    batch::{Batch, Chunk},
+    memory::{KvCache, PageId},
+    weights::{Floats, quantize},
+};
+use tch::{Device, Kind, Tensor};
+
+const ROWS: usize = 3072;
+const COLUMNS: usize = 576;
+
+fn random(shape: &[usize]) -> Tensor {
+    Tensor::randn(Vec::from_iter(shape.iter().map(|&size| size as i64)), (Kind::Float, Device::Cpu))
+}
+
+fn products(criterion: &mut Criterion) {
+    let (weight, mut group) = (random(&[ROWS, COLUMNS]), criterion.benchmark_group("product"));
+    let floats = Floats {
+        rows: ROWS,
+        columns: COLUMNS,
+        read: &|rows| Ok(weight.narrow(0, rows.start as i64, rows.len() as i64)),
+    };
+    for isa in Isa::available() {
+        let backend = Cpu::new(isa, Dtype::Bf16);
+        let packed =
+            |bits| Arranged::upload(&backend, quantize(&floats, &[ROWS], Packing { bits, group: 64 })?);
+        for (name, matrix) in
+            [("bf16", backend.matrix(&floats)), ("int8", packed(Bits::Eight)), ("int4", packed(Bits::Four))]
+        {
+            let matrix = matrix.unwrap();
+            for tokens in [1, 16, 256] {
+                let x = random(&[tokens, COLUMNS]);
+                group.throughput(Throughput::Elements((2 * tokens * ROWS * COLUMNS) as u64));
+                group.bench_function(format!("{isa}/{name}/{tokens}"), |timer| {
+                    timer.iter(|| matrix.multiply(&x).unwrap())
+                });
+            }
+        }
+    }
+}
+
+fn attention(criterion: &mut Criterion) {
+    let (heads, mut group) =
+        (Heads { query: 9, kv: 3, dim: 64, window: None }, criterion.benchmark_group("attention"));
+    let (pages, ids) = (Vec::from_iter((0..128).map(PageId)), [0; 256]);
+    for (isa, tokens) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 256)]) {
+        let backend = Cpu::new(isa, Dtype::Bf16);
+        let cache =
+            KvCache::new([0, 1], heads, PageSize::SMALL, Pages(pages.len()), backend.layout()).unwrap();
+        let chunk = Chunk { tokens: &ids[..tokens], start: 2048 - tokens, pages: &pages, ..Chunk::default() };
+        let batch = Batch::upload(&[chunk], &[], PageSize::SMALL, Device::Cpu).unwrap();
+        let (qkv, out) = (random(&[tokens, 15, 64]), random(&[tokens, 9, 64]));
+        group.throughput(Throughput::Elements((4 * tokens * 2048 * heads.query_width()) as u64));
+        group.bench_function(format!("{isa}/{tokens} of 2048"), |timer| {
+            timer.iter(|| backend.attend(heads, &qkv, &cache.layers()[0], &batch, &out).unwrap());
+        });
+    }
+}
+
+criterion_group!(kernels, products, attention);
+criterion_main!(kernels);

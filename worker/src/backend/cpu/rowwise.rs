@@ -1,0 +1,107 @@
+//! Norms, rotations and activations in one pass each. For a few rows, calling libtorch costs more than they do.
+
+use plimsoll_plan::config::Activation;
+use tch::Tensor;
+
+use super::{
+    Buffer, for_rows,
+    inputs::sum,
+    simd::{Isa, Kernel, Vector},
+    softmax::exp,
+};
+use crate::{
+    Result,
+    backend::{Angles, Libtorch, Rowwise, product_of},
+};
+
+/// A loop that the compiler turns into the instruction set's vector code. It has no conditions.
+struct Vectorised<F>(F);
+
+impl<F: FnOnce()> Kernel for Vectorised<F> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        self.0();
+    }
+}
+
+/// Runs the body for each row, on all threads if there are enough. Each row must touch only its own memory.
+macro_rules! each_row {
+    ($isa:expr, $row:ident in $rows:expr, $body:block) => {
+        // SAFETY: the shapes are checked by `Buffer::of`, and each row has its own part of what is written.
+        for_rows($rows, |$row| unsafe {
+            $isa.run(Vectorised(
+                #[inline(always)]
+                || $body,
+            ))
+        })
+    };
+}
+
+fn matrix(x: &Tensor) -> Result<(Buffer<f32>, usize, usize)> {
+    let (rows, width) = x.size2().map(|(rows, width)| (rows as usize, width as usize))?;
+    Ok((Buffer::of(x, &[rows, width])?, rows, width))
+}
+
+impl Rowwise for Isa {
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Result<Tensor> {
+        if x.dim() != 2 {
+            return Libtorch.rms_norm(x, weight, eps);
+        }
+        let (input, rows, width) = matrix(x)?;
+        let result = product_of(x, width as i64)?;
+        let (weight, out) = (Buffer::<f32>::of(weight, &[width])?, matrix(&result)?.0);
+        each_row!(self, row in rows, {
+            let input = &*input.row(row, width);
+            let scale = (sum(input, |value| value * value) / width as f32 + eps as f32).sqrt().recip();
+            for ((out, value), weight) in out.row(row, width).iter_mut().zip(input).zip(weight.shared(width)) {
+                *out = value * scale * weight;
+            }
+        });
+        Ok(result)
+    }
+
+    fn rotate(&self, heads: &Tensor, count: usize, angles: &Angles) -> Result<()> {
+        let [rows, all, dim] = <[i64; 3]>::from(heads.size3()?).map(|size| size as usize);
+        let (heads, half) = (Buffer::<f32>::of(heads, &[rows, all, dim])?, dim / 2);
+        let cos = Buffer::<f32>::of(&angles.cos, &[rows, 1, 1, half])?;
+        let sin = Buffer::<f32>::of(&angles.signed_sin, &[rows, 1, 2, half])?;
+        each_row!(self, row in rows, {
+            let (cos, sin) = (&*cos.row(row, half), &sin.row(row, dim)[half..]);
+            for head in heads.row(row, all * dim).chunks_exact_mut(dim).take(count) {
+                let (first, second) = head.split_at_mut(half);
+                for ((first, second), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                    (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn activate(&self, activation: Activation, x: &Tensor) -> Result<Tensor> {
+        if activation != Activation::GatedSilu {
+            return Libtorch.activate(activation, x);
+        }
+        let (input, rows, width) = matrix(x)?;
+        let result = product_of(x, width as i64 / 2)?;
+        let out = matrix(&result)?.0;
+        each_row!(self, row in rows, {
+            let (gates, values) = input.row(row, width).split_at(width / 2);
+            for ((out, gate), value) in out.row(row, width / 2).iter_mut().zip(gates).zip(values) {
+                let small = exp(-gate.abs());
+                *out = gate * value * if *gate < 0.0 { small } else { 1.0 } / (1.0 + small);
+            }
+        });
+        Ok(result)
+    }
+
+    fn add(&self, x: &mut Tensor, more: &Tensor) -> Result<()> {
+        let (x, rows, width) = matrix(x)?;
+        let more = Buffer::<f32>::of(more, &[rows, width])?;
+        each_row!(self, row in rows, {
+            for (value, more) in x.row(row, width).iter_mut().zip(&*more.row(row, width)) {
+                *value += more;
+            }
+        });
+        Ok(())
+    }
+}

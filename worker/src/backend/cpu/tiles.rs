@@ -1,0 +1,122 @@
+//! Covers a product with tiles whose sums stay in registers: up to six rows of the input by up to four panels.
+//!
+//! Each sum adds its terms in the same order whatever its tile, so no result depends on the batch or the threads.
+
+use std::ops::Range;
+
+use super::simd::prefetch;
+use crate::device::shim::parallel_for;
+
+const MOST_PANELS: usize = 4;
+
+pub(super) trait Tiles {
+    /// How many sums fit in registers.
+    const SUMS: usize;
+
+    /// Computes `ROWS` rows by `PANELS` panels, and lets `ahead` step once for each of a panel's lines.
+    unsafe fn tile<const ROWS: usize, const PANELS: usize>(
+        &self,
+        row: usize,
+        panel: usize,
+        ahead: &mut Ahead,
+    );
+
+    /// Where a panel lies in memory and the bytes of each of its lines, if the next panel follows it.
+    fn stream(&self, panel: usize) -> Option<(*const u8, usize)>;
+}
+
+/// Fetches the next panels from memory, a little at each step, so that memory and arithmetic are busy together.
+pub(super) struct Ahead {
+    next: *const u8,
+    pace: usize,
+}
+
+impl Ahead {
+    /// `LINES` is the most cache lines that a step may have to cover.
+    #[inline(always)]
+    pub fn step<const LINES: usize>(&mut self) {
+        for line in 0..LINES {
+            prefetch(self.next.wrapping_add(line * self.pace / LINES));
+        }
+        self.next = self.next.wrapping_add(self.pace);
+    }
+
+    /// A tile of few rows has a larger share to fetch.
+    #[inline(always)]
+    pub fn step_for<const ROWS: usize, const PANELS: usize>(&mut self, line_bytes: usize) {
+        match (PANELS * line_bytes).div_ceil(64) {
+            3.. if ROWS < 6 => self.step::<4>(),
+            2.. => self.step::<2>(),
+            _ => self.step::<1>(),
+        }
+    }
+}
+
+/// # Safety
+/// The rows and the panels must be within what `tiles` has.
+#[inline(always)]
+pub(super) unsafe fn cover<T: Tiles>(tiles: &T, rows: usize, panels: Range<usize>) {
+    let mut panel = panels.start;
+    while panel < panels.end {
+        let count = 1 << (panels.end - panel).min(MOST_PANELS).ilog2();
+        let following = (panels.end - panel - count).min(MOST_PANELS);
+        let (next, line) = tiles.stream(panel + count).unwrap_or((std::ptr::from_ref(tiles).cast(), 0));
+        let (mut ahead, mut row) = (Ahead { next, pace: 0 }, 0);
+        while row < rows {
+            let height = match rows - row {
+                5 => 3,
+                8 => 4,
+                left => left.min(6),
+            };
+            let share = (line * following * height).div_ceil(rows);
+            // SAFETY: each tile ends at or before `rows` and `panels.end`.
+            unsafe {
+                match height {
+                    6 => band::<T, 6>(tiles, row, panel..panel + count, share, &mut ahead),
+                    4 => band::<T, 4>(tiles, row, panel..panel + count, share, &mut ahead),
+                    3 => band::<T, 3>(tiles, row, panel..panel + count, share, &mut ahead),
+                    2 => band::<T, 2>(tiles, row, panel..panel + count, share, &mut ahead),
+                    _ => band::<T, 1>(tiles, row, panel..panel + count, share, &mut ahead),
+                }
+            }
+            row += height;
+        }
+        panel += count;
+    }
+}
+
+/// Some rows by one, two or four panels, in as few tiles as the registers allow.
+#[inline(always)]
+unsafe fn band<T: Tiles, const ROWS: usize>(
+    tiles: &T,
+    row: usize,
+    panels: Range<usize>,
+    share: usize,
+    ahead: &mut Ahead,
+) {
+    let width = match panels.len() {
+        4 if const { 4 * ROWS <= T::SUMS } => 4,
+        2.. if const { 2 * ROWS <= T::SUMS } => 2,
+        _ => 1,
+    };
+    ahead.pace = (share * width).div_ceil(panels.len());
+    let mut panel = panels.start;
+    while panel < panels.end {
+        // SAFETY: the width divides the number of panels.
+        unsafe {
+            match width {
+                4 if const { 4 * ROWS <= T::SUMS } => tiles.tile::<ROWS, 4>(row, panel, ahead),
+                2 if const { 2 * ROWS <= T::SUMS } => tiles.tile::<ROWS, 2>(row, panel, ahead),
+                _ => tiles.tile::<ROWS, 1>(row, panel, ahead),
+            }
+        }
+        panel += width;
+    }
+}
+
+/// Shares a matrix's panels out among the threads in long runs, and in equal ones if there are few.
+pub(super) fn share_out(panels: usize, task: impl Fn(Range<usize>) + Sync) {
+    let threads = crate::device::shim::threads();
+    let tasks = (threads * (panels / threads / 64).clamp(1, 8)).min(panels);
+    parallel_for(tasks, |index| task(index * panels / tasks..(index + 1) * panels / tasks));
+}
