@@ -1,6 +1,9 @@
 // The parts of libtorch that tch does not bind. Declared for Rust in shim.rs.
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <torch/headeronly/version.h>
 
 #include <malloc.h>
 
@@ -49,13 +52,34 @@ extern "C" const char* plimsoll_reset_peaks() {
   return guarded([] { at::accelerator::resetPeakStats(0); });
 }
 
+struct Dense {
+  void* data;
+  const int64_t* sizes;
+  size_t dims;
+  int kind;
+};
+
+// Leaves `out` as it is unless the tensor is contiguous and on the CPU.
+extern "C" const char* plimsoll_dense(const at::Tensor* tensor, Dense* out) {
+  return guarded([&] {
+    if (!tensor->is_cpu() || !tensor->is_contiguous()) return;
+    const auto sizes = tensor->sizes();
+    *out = {tensor->data_ptr(), sizes.data(), sizes.size(), static_cast<int>(tensor->scalar_type())};
+  });
+}
+
+extern "C" const char* plimsoll_host_floats(int64_t rows, int64_t columns, at::Tensor** out) {
+  return guarded([&] { *out = new at::Tensor(at::detail::empty_cpu({rows, columns}, at::kFloat)); });
+}
+
 extern "C" void plimsoll_trim_host_heap() { malloc_trim(0); }
+
+extern "C" const char* plimsoll_torch_version() { return TORCH_VERSION; }
 
 extern "C" size_t plimsoll_threads() { return at::get_num_threads(); }
 
 // Runs on libtorch's own OpenMP threads: a second pool would fight them for the cores.
-// Guided scheduling gives each thread neighbouring tasks, which read neighbouring memory.
 extern "C" void plimsoll_parallel_for(size_t tasks, void (*run)(const void*, size_t), const void* context) {
-#pragma omp parallel for schedule(guided) num_threads(at::get_num_threads())
+#pragma omp parallel for schedule(dynamic) num_threads(at::get_num_threads())
   for (size_t task = 0; task < tasks; task++) run(context, task);
 }

@@ -3,7 +3,8 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use tch::TchError;
+use tch::{Kind, TchError, Tensor};
+use torch_sys::C_tensor;
 
 /// What the driver and libtorch's allocator say of the card, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,10 +20,21 @@ pub struct CardMemory {
     pub peak_reserved: u64,
 }
 
+#[repr(C)]
+struct RawDense {
+    data: *mut c_void,
+    sizes: *const usize,
+    dims: usize,
+    kind: std::ffi::c_int,
+}
+
 unsafe extern "C" {
     safe fn plimsoll_card_memory(out: &mut CardMemory) -> *const c_char;
     safe fn plimsoll_empty_cache() -> *const c_char;
     safe fn plimsoll_reset_peaks() -> *const c_char;
+    fn plimsoll_dense(tensor: *const C_tensor, out: &mut RawDense) -> *const c_char;
+    safe fn plimsoll_host_floats(rows: i64, columns: i64, out: &mut *mut C_tensor) -> *const c_char;
+    safe fn plimsoll_torch_version() -> *const c_char;
     safe fn plimsoll_threads() -> usize;
     safe fn plimsoll_trim_host_heap();
     fn plimsoll_parallel_for(
@@ -57,6 +69,33 @@ pub fn reset_peaks() -> Result<(), TchError> {
 /// Returns the host's freed memory to the system, including holes in the middle of the heap.
 pub fn trim_host_heap() {
     plimsoll_trim_host_heap();
+}
+
+/// The elements and the shape of a contiguous tensor on the CPU, if it is one and has floats of this kind.
+///
+/// This and [`host_floats`] are one call where tch makes several. A small model's step has hundreds of each.
+pub fn dense(tensor: &Tensor, kind: Kind) -> Option<(*mut c_void, &[usize])> {
+    let mut raw = RawDense { data: std::ptr::null_mut(), sizes: std::ptr::null(), dims: 0, kind: -1 };
+    // SAFETY: the tensor is alive.
+    check(unsafe { plimsoll_dense(tensor.as_ptr(), &mut raw) }).ok()?;
+    // The numbers of c10::ScalarType.
+    matches!((kind, raw.kind), (Kind::Half, 5) | (Kind::Float, 6) | (Kind::BFloat16, 15))
+        // SAFETY: sizes are 64 bits and not negative, and last as long as the tensor keeps its shape.
+        .then(|| (raw.data, unsafe { std::slice::from_raw_parts(raw.sizes, raw.dims) }))
+}
+
+/// An f32 matrix on the CPU, with nothing written in it.
+pub fn host_floats(rows: usize, columns: usize) -> Result<Tensor, TchError> {
+    let mut tensor = std::ptr::null_mut();
+    check(plimsoll_host_floats(rows as i64, columns as i64, &mut tensor))?;
+    // SAFETY: it is a new tensor that nothing else owns.
+    Ok(unsafe { Tensor::from_ptr(tensor) })
+}
+
+/// The one that the worker was built with.
+pub fn torch_version() -> String {
+    // SAFETY: it is a string literal.
+    unsafe { CStr::from_ptr(plimsoll_torch_version()) }.to_string_lossy().into_owned()
 }
 
 /// The threads that [`parallel_for`] runs on.

@@ -11,10 +11,11 @@ use plimsoll_plan::{config::Heads, cost::CPU_TASK_ROWS};
 use tch::Tensor;
 
 use super::{
-    Buffer, first_dim, for_rows,
+    Buffer, for_rows,
     product::{Output, Panels, Product, Strided},
     simd::{Element, Isa, LANES},
     softmax::Softmax,
+    tiles::Run,
 };
 use crate::{
     Error, Result,
@@ -45,7 +46,7 @@ pub fn attend<E: Element>(
     batch: &Batch,
     out: &Tensor,
 ) -> Result<()> {
-    let (tokens, pages) = (batch.tokens(), first_dim(cache));
+    let (tokens, pages) = (batch.tokens(), cache.size2()?.0 as usize);
     let page_leaves = batch.page_size.get() / LANES;
     let layer = Layer::<E> {
         isa,
@@ -153,7 +154,7 @@ impl<E: Element> Layer<E> {
             rows,
             lines: Strided { start: self.cache.at(self.panel()), stride: LANES },
             panels: Panels::At(&scratch.blocks),
-            range: 0..scratch.blocks.len(),
+            run: Run::all(scratch.blocks.len()),
             blocks: &[0],
             depth: dim,
             out: Output { rows: weights, columns: width },
@@ -171,7 +172,7 @@ impl<E: Element> Layer<E> {
             rows,
             lines: Strided { start: self.cache.at(0), stride: dim },
             panels: Panels::At(&self.channels),
-            range: 0..self.channels.len(),
+            run: Run::all(self.channels.len()),
             blocks: &scratch.blocks,
             depth: LANES,
             out: Output { rows: inputs, columns: dim },

@@ -1,6 +1,6 @@
 //! Packed weights by inputs that are [rounded to bytes](super::rounding), four products to a lane.
 
-use std::{arch::x86_64::*, marker::PhantomData, ops::Range, ptr};
+use std::{arch::x86_64::*, marker::PhantomData, ptr};
 
 use plimsoll_plan::{
     config::{Bits, Packing},
@@ -17,11 +17,11 @@ use super::{
         Isa, LANES, Level, Vector, intrinsics, prefetch,
         x86::{Avx2, Avx512},
     },
-    tiles::{Ahead, Tiles, cover, share_out},
+    tiles::{Ahead, Run, Tiles, cover, share_out},
 };
 
 /// This many lines of 4-bit codes cannot overflow AVX2's 16-bit sums: 8 × 2 × 15 × 127 is under 2¹⁵.
-const RUN: usize = 8;
+const BURST: usize = 8;
 
 pub fn takes(isa: Isa, packing: Packing) -> bool {
     isa.level() != Level::Plain && packing.group.is_multiple_of(BLOCK)
@@ -44,9 +44,9 @@ pub unsafe fn multiply(
     // SAFETY: each token has its own blocks, and each panel its own columns of the output.
     unsafe {
         for_rows(tokens, |token| round(x.row(token, matrix.columns), mix.factors, rounded.row(token, count)));
-        share_out(matrix.rows.div_ceil(LANES), |range| match matrix.packing.bits {
-            Bits::Four => Product::<4> { matrix, blocks: &blocks, tokens, out: out() }.run(isa, range),
-            Bits::Eight => Product::<8> { matrix, blocks: &blocks, tokens, out: out() }.run(isa, range),
+        share_out(matrix.rows.div_ceil(LANES), |panels| match matrix.packing.bits {
+            Bits::Four => Product::<4> { matrix, blocks: &blocks, tokens, out: out() }.run(isa, panels),
+            Bits::Eight => Product::<8> { matrix, blocks: &blocks, tokens, out: out() }.run(isa, panels),
         });
     }
 }
@@ -61,12 +61,12 @@ trait Bytes: Vector {
     unsafe fn zero() -> Self::Words;
     /// `byte >> shift & mask` for each byte.
     unsafe fn codes(line: *const Line, shift: i32, mask: u8) -> Self::Words;
-    /// Begins a [run](RUN) that is to be added to `sum`.
+    /// Begins a [burst](BURST) that is to be added to `sum`.
     unsafe fn begin(sum: Self::Words) -> Self::Words;
     /// Adds the products of each lane's four codes and these four signed bytes.
-    unsafe fn dot(run: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words;
-    /// `sum + run × factor`. The factor is 1 unless the codes were halves.
-    unsafe fn end(sum: Self::Words, run: Self::Words, factor: i16) -> Self::Words;
+    unsafe fn dot(burst: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words;
+    /// `sum + burst × factor`. The factor is 1 unless the codes were halves.
+    unsafe fn end(sum: Self::Words, burst: Self::Words, factor: i16) -> Self::Words;
     unsafe fn floats(sum: Self::Words) -> Self;
 }
 
@@ -82,9 +82,9 @@ impl Bytes for Avx512 {
             _mm512_set1_epi8(mask as i8),
         );
         fn begin(sum: __m512i) -> __m512i = sum;
-        fn dot(run: __m512i, codes: __m512i, bytes: i32) -> __m512i =
-            _mm512_dpbusd_epi32(run, codes, _mm512_set1_epi32(bytes));
-        fn end(_sum: __m512i, run: __m512i, _factor: i16) -> __m512i = run;
+        fn dot(burst: __m512i, codes: __m512i, bytes: i32) -> __m512i =
+            _mm512_dpbusd_epi32(burst, codes, _mm512_set1_epi32(bytes));
+        fn end(_sum: __m512i, burst: __m512i, _factor: i16) -> __m512i = burst;
         fn floats(sum: __m512i) -> Self = Self(_mm512_cvtepi32_ps(sum));
     }
 }
@@ -116,10 +116,10 @@ impl Bytes for Avx2 {
             _mm256_set1_epi8(mask as i8),
         ));
         fn begin(_sum: Self::Words) -> Self::Words = Self::zero();
-        fn dot(run: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words =
-            both!(half => _mm256_add_epi16(run[half], _mm256_maddubs_epi16(codes[half], _mm256_set1_epi32(bytes))));
-        fn end(sum: Self::Words, run: Self::Words, factor: i16) -> Self::Words =
-            both!(half => _mm256_add_epi32(sum[half], _mm256_madd_epi16(run[half], _mm256_set1_epi16(factor))));
+        fn dot(burst: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words =
+            both!(half => _mm256_add_epi16(burst[half], _mm256_maddubs_epi16(codes[half], _mm256_set1_epi32(bytes))));
+        fn end(sum: Self::Words, burst: Self::Words, factor: i16) -> Self::Words =
+            both!(half => _mm256_add_epi32(sum[half], _mm256_madd_epi16(burst[half], _mm256_set1_epi16(factor))));
         fn floats(sum: Self::Words) -> Self = Self(_mm256_cvtepi32_ps(sum[0]), _mm256_cvtepi32_ps(sum[1]));
     }
 }
@@ -133,19 +133,19 @@ struct Product<'a, const BITS: usize> {
 }
 
 impl<const BITS: usize> Product<'_, BITS> {
-    unsafe fn run(&self, isa: Isa, panels: Range<usize>) {
+    unsafe fn run(&self, isa: Isa, panels: Run) {
         // SAFETY: every level that this kernel takes has AVX2.
         unsafe { if isa.level() == Level::Vnni { self.run_vnni(panels) } else { self.run_avx2(panels) } }
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vnni,fma,f16c")]
-    unsafe fn run_vnni(&self, panels: Range<usize>) {
+    unsafe fn run_vnni(&self, panels: Run) {
         // SAFETY: the caller's conditions are the product's.
         unsafe { cover(&With::<Avx512, _>(self, PhantomData), self.tokens, panels) }
     }
 
     #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn run_avx2(&self, panels: Range<usize>) {
+    unsafe fn run_avx2(&self, panels: Run) {
         // SAFETY: as above.
         unsafe { cover(&With::<Avx2, _>(self, PhantomData), self.tokens, panels) }
     }
@@ -162,19 +162,19 @@ impl<V: Bytes, const BITS: usize> With<'_, V, Product<'_, BITS>> {
         // SAFETY: each panel has a block's lines, and the caller has the instructions.
         unsafe {
             let mut sums = [[V::zero(); PANELS]; ROWS];
-            for first in (0..BLOCK * BITS / 32).step_by(RUN) {
-                Self::run::<ROWS, PANELS, 0>(&mut sums, inputs, lines, first, ahead);
+            for first in (0..BLOCK * BITS / 32).step_by(BURST) {
+                Self::burst::<ROWS, PANELS, 0>(&mut sums, inputs, lines, first, ahead);
                 if BITS.min(V::CODE_BITS) == 4 {
-                    Self::run::<ROWS, PANELS, 1>(&mut sums, inputs, lines, first, ahead);
+                    Self::burst::<ROWS, PANELS, 1>(&mut sums, inputs, lines, first, ahead);
                 }
             }
             sums
         }
     }
 
-    /// Adds a run of lines: their whole bytes, or the low or the high half of each.
+    /// Adds a burst of lines: their whole bytes, or the low or the high half of each.
     #[inline(always)]
-    unsafe fn run<const ROWS: usize, const PANELS: usize, const HALF: usize>(
+    unsafe fn burst<const ROWS: usize, const PANELS: usize, const HALF: usize>(
         sums: &mut [[V::Words; PANELS]; ROWS],
         inputs: [&Block; ROWS],
         lines: [*const Line; PANELS],
@@ -184,27 +184,27 @@ impl<V: Bytes, const BITS: usize> With<'_, V, Product<'_, BITS>> {
         let mask = u8::MAX >> (8 - BITS.min(V::CODE_BITS));
         // SAFETY: as for the block.
         unsafe {
-            let mut runs = *sums;
-            for run in runs.as_flattened_mut() {
-                *run = V::begin(*run);
+            let mut bursts = *sums;
+            for burst in bursts.as_flattened_mut() {
+                *burst = V::begin(*burst);
             }
-            for line in first..first + RUN {
-                if HALF == 0 {
+            for line in first..first + BURST {
+                if mask == u8::MAX || line % 2 == HALF {
                     ahead.step_for::<ROWS, PANELS>(size_of::<Line>());
                 }
                 let mut codes = [V::zero(); PANELS];
                 for (codes, lines) in codes.iter_mut().zip(lines) {
                     *codes = V::codes(lines.add(line), 4 * HALF as i32, mask);
                 }
-                for (runs, input) in runs.iter_mut().zip(inputs) {
+                for (bursts, input) in bursts.iter_mut().zip(inputs) {
                     let bytes = *input.bytes.get_unchecked(if BITS == 4 { 2 * line + HALF } else { line });
-                    for (run, codes) in runs.iter_mut().zip(codes) {
-                        *run = V::dot(*run, codes, bytes);
+                    for (burst, codes) in bursts.iter_mut().zip(codes) {
+                        *burst = V::dot(*burst, codes, bytes);
                     }
                 }
             }
-            for (sum, run) in sums.as_flattened_mut().iter_mut().zip(runs.as_flattened()) {
-                *sum = V::end(*sum, *run, if BITS == 8 { 1 << (4 * HALF) } else { 1 });
+            for (sum, burst) in sums.as_flattened_mut().iter_mut().zip(bursts.as_flattened()) {
+                *sum = V::end(*sum, *burst, if BITS == 8 { 1 << (4 * HALF) } else { 1 });
             }
         }
     }

@@ -7,6 +7,7 @@
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod bytes;
+mod huge;
 mod inputs;
 mod matrix;
 mod product;
@@ -30,7 +31,7 @@ use super::{Backend, Layout, Matrix, Rowwise, kind_of};
 use crate::{
     Error, Result,
     batch::Batch,
-    device::shim::parallel_for,
+    device::shim::{self, parallel_for},
     weights::{Floats, Quantized},
 };
 
@@ -67,7 +68,7 @@ impl Backend for Cpu {
     }
 
     fn quantized(&self, weight: &Quantized) -> Result<Box<dyn Matrix>> {
-        Ok(Box::new(QuantizedMatrix::pack(self.isa, weight, self.dtype == Dtype::Bf16)))
+        Ok(Box::new(QuantizedMatrix::pack(self.isa, weight, self.dtype == Dtype::Bf16)?))
     }
 
     fn rowwise(&self) -> Rc<dyn Rowwise> {
@@ -93,16 +94,32 @@ unsafe impl<E> Sync for Buffer<E> {}
 impl<E: Element> Buffer<E> {
     /// Checks all that the kernels assume of a tensor.
     fn of(tensor: &Tensor, shape: &[usize]) -> Result<Self> {
-        let (kind, size) = (tensor.f_kind()?, tensor.size());
-        let shaped = size.iter().map(|&size| size as usize).eq(shape.iter().copied());
-        if shaped && kind == E::KIND && tensor.device() == Device::Cpu && tensor.is_contiguous() {
-            return Ok(Self(tensor.data_ptr().cast()));
+        match shim::dense(tensor, E::KIND) {
+            Some((start, sizes)) if sizes == shape => Ok(Self(start.cast())),
+            _ => Err(unfit(tensor, format!("{:?} {shape:?}", E::KIND))),
         }
-        Err(Error::Torch(format!(
-            "a kernel needs contiguous {:?} {shape:?} on the CPU, not {kind:?} {size:?}",
-            E::KIND
-        )))
     }
+}
+
+impl Buffer<f32> {
+    /// With its rows and its columns.
+    fn of_matrix(tensor: &Tensor) -> Result<(Self, usize, usize)> {
+        match shim::dense(tensor, Kind::Float) {
+            Some((start, &[rows, columns])) => Ok((Self(start.cast()), rows, columns)),
+            _ => Err(unfit(tensor, "f32 matrix".to_owned())),
+        }
+    }
+
+    /// A new tensor, and its elements.
+    fn result(rows: usize, columns: usize) -> Result<(Tensor, Self)> {
+        let tensor = shim::host_floats(rows, columns)?;
+        Self::of(&tensor, &[rows, columns]).map(|elements| (tensor, elements))
+    }
+}
+
+fn unfit(tensor: &Tensor, needed: String) -> Error {
+    let (kind, size) = (tensor.f_kind(), tensor.size());
+    Error::Torch(format!("a kernel needs a contiguous {needed} on the CPU, not {kind:?} {size:?}"))
 }
 
 impl<E> Buffer<E> {
@@ -127,14 +144,11 @@ impl<E> Buffer<E> {
     }
 }
 
-/// Runs `task` for each row. Fewer than this many are not worth waking another thread for.
+/// Fewer are not worth waking another thread for.
+const ROWS_A_TASK: usize = 8;
+
 fn for_rows(rows: usize, task: impl Fn(usize) + Sync) {
-    const ROWS_A_TASK: usize = 8;
     parallel_for(rows.div_ceil(ROWS_A_TASK), |index| {
         (index * ROWS_A_TASK..rows.min((index + 1) * ROWS_A_TASK)).for_each(&task)
     });
-}
-
-fn first_dim(tensor: &Tensor) -> usize {
-    tensor.size().first().map_or(0, |&size| size as usize)
 }

@@ -1,10 +1,10 @@
 //! The kernel for floats: some rows of f32 by panels that are [`LANES`] columns wide.
 
-use std::{marker::PhantomData, ops::Range, ptr};
+use std::{marker::PhantomData, ptr};
 
 use super::{
     simd::{Element, Kernel, LANES, Vector},
-    tiles::{Ahead, Tiles, cover},
+    tiles::{Ahead, Run, Tiles, cover},
 };
 
 /// A matrix whose rows begin `stride` elements apart.
@@ -56,7 +56,7 @@ pub struct Product<'a, E> {
     pub lines: Strided<E>,
     pub panels: Panels<'a>,
     /// Those to compute.
-    pub range: Range<usize>,
+    pub run: Run,
     /// Where each block begins, in elements from its panel's start.
     pub blocks: &'a [usize],
     pub depth: usize,
@@ -67,7 +67,7 @@ impl<E: Element> Kernel for Product<'_, E> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
         // SAFETY: the rows and the panels are the product's own.
-        unsafe { cover(&With::<V, _>(&self, PhantomData), self.rows, self.range.clone()) }
+        unsafe { cover(&With::<V, _>(&self, PhantomData), self.rows, self.run) }
     }
 }
 

@@ -3,24 +3,21 @@
 //! A group's codes are multiplied as they are, and its zero and scale are applied to their sum:
 //! `scale × (Σ code × x − zero × Σ x)`.
 
-use std::{array, marker::PhantomData, ops::Range, ptr};
+use std::{array, marker::PhantomData, ptr};
 
 use half::f16;
 use plimsoll_plan::config::{Bits, Packing};
 use tch::{Kind, Tensor};
 
 use super::{
-    Buffer, first_dim, for_rows,
+    Buffer, for_rows,
+    huge::Huge,
     inputs::{Mix, sum},
     product::{Output, Strided, With},
     simd::{Isa, Kernel, LANES, Vector},
-    tiles::{Ahead, Tiles, cover, share_out},
+    tiles::{Ahead, Run, Tiles, cover, share_out},
 };
-use crate::{
-    Error, Result,
-    backend::{Matrix, product_of},
-    weights::Quantized,
-};
+use crate::{Error, Result, backend::Matrix, weights::Quantized};
 
 /// A word of codes for each row of a panel.
 #[derive(Clone, Copy)]
@@ -40,9 +37,9 @@ pub struct QuantizedMatrix {
     pub(super) groups: usize,
     row_words: usize,
     /// `[panels, groups, words of a group]`. A word's first four codes are the low bits of its bytes.
-    lines: Vec<Line>,
+    lines: Huge<Line>,
     /// `[panels, groups]`: the negated zeros, and the scales.
-    levels: Vec<[[f16; LANES]; 2]>,
+    levels: Huge<[[f16; LANES]; 2]>,
 }
 
 /// Where in a word the code at this place is.
@@ -51,7 +48,7 @@ const fn shift(place: usize) -> usize {
 }
 
 impl QuantizedMatrix {
-    pub fn pack(isa: Isa, weight: &Quantized, is_coarse: bool) -> Self {
+    pub fn pack(isa: Isa, weight: &Quantized, is_coarse: bool) -> Result<Self> {
         fn panels<T: Copy, U: Copy + Default>(
             values: &[T],
             width: usize,
@@ -64,18 +61,22 @@ impl QuantizedMatrix {
         }
         let Quantized { packing, rows, columns, .. } = *weight;
         let (count, groups, row_words) = (rows.div_ceil(LANES), weight.groups(), weight.row_bytes() / 4);
+        // SAFETY: both hold only numbers.
         let (mut lines, mut levels) =
-            (Vec::with_capacity(count * row_words), Vec::with_capacity(count * groups));
+            unsafe { (Huge::zeroed(count * row_words)?, Huge::zeroed(count * groups)?) };
         let word = |bytes: [u8; 4]| match packing.bits {
             Bits::Eight => u32::from_le_bytes(bytes),
             Bits::Four => {
                 (0..8).map(|place| (u32::from_be_bytes(bytes) >> (28 - 4 * place) & 15) << shift(place)).sum()
             }
         };
-        lines.extend(panels(weight.codes.as_chunks().0, row_words, word).map(Line));
-        let negated_zeros = panels(&weight.zeros, groups, |zero| -zero);
-        levels.extend(negated_zeros.zip(panels(&weight.scales, groups, |scale| scale)).map(<[_; 2]>::from));
-        Self { isa, is_coarse, packing, rows, columns, groups, row_words, lines, levels }
+        for (line, words) in lines.iter_mut().zip(panels(weight.codes.as_chunks().0, row_words, word)) {
+            *line = Line(words);
+        }
+        let pairs =
+            panels(&weight.zeros, groups, |zero| -zero).zip(panels(&weight.scales, groups, |scale| scale));
+        levels.iter_mut().zip(pairs).for_each(|(level, pair)| *level = <[_; 2]>::from(pair));
+        Ok(Self { isa, is_coarse, packing, rows, columns, groups, row_words, lines, levels })
     }
 
     /// The first of a panel's lines, and of its levels.
@@ -101,10 +102,8 @@ impl QuantizedMatrix {
 
     fn product(&self, x: &Tensor, mix: Option<Mix>) -> Result<Tensor> {
         let Self { isa, rows, columns, groups, packing, .. } = *self;
-        let tokens = first_dim(x);
-        let result = product_of(x, rows as i64)?;
-        let (x, out) =
-            (Buffer::<f32>::of(x, &[tokens, columns])?, Buffer::<f32>::of(&result, &[tokens, rows])?);
+        let tokens = Buffer::of_matrix(x)?.1;
+        let (x, (result, out)) = (Buffer::<f32>::of(x, &[tokens, columns])?, Buffer::result(tokens, rows)?);
         let output = || Output { rows: Strided { start: out.at(0), stride: rows }, columns: rows };
         #[cfg(target_arch = "x86_64")]
         if let Some(mix) =
@@ -127,7 +126,7 @@ impl QuantizedMatrix {
                 .zip(own)
                 .for_each(|(total, group)| *total = sum(group, |value| value));
         });
-        share_out(rows.div_ceil(LANES), |range| {
+        share_out(rows.div_ceil(LANES), |run| {
             let (x, sums) = (
                 Strided { start: inputs.at(0), stride: columns },
                 Strided { start: sums.at(0), stride: groups },
@@ -135,11 +134,9 @@ impl QuantizedMatrix {
             // SAFETY: the shapes are checked above, and each panel writes its own columns of `out`.
             unsafe {
                 match packing.bits {
-                    Bits::Four => {
-                        isa.run(Product::<4> { matrix: self, range, x, sums, tokens, out: output() })
-                    }
+                    Bits::Four => isa.run(Product::<4> { matrix: self, run, x, sums, tokens, out: output() }),
                     Bits::Eight => {
-                        isa.run(Product::<8> { matrix: self, range, x, sums, tokens, out: output() })
+                        isa.run(Product::<8> { matrix: self, run, x, sums, tokens, out: output() })
                     }
                 }
             }
@@ -154,10 +151,10 @@ impl Matrix for QuantizedMatrix {
     }
 
     fn multiply_mixed(&self, x: &Tensor, factors: &Tensor, rotated: bool) -> Option<Result<Tensor>> {
-        // SAFETY: the tensor has that many factors, and outlives the product.
-        let mix = Buffer::of(factors, &[self.columns])
-            .map(|factors| Mix { factors: unsafe { factors.shared(self.columns) }, rotated });
-        Some(mix.and_then(|mix| self.product(x, Some(mix))))
+        Some(Buffer::of(factors, &[self.columns]).and_then(|factors| {
+            // SAFETY: the tensor has that many factors, and outlives the product.
+            self.product(x, Some(Mix { factors: unsafe { factors.shared(self.columns) }, rotated }))
+        }))
     }
 
     fn select(&self, ids: &Tensor) -> Result<Tensor> {
@@ -174,7 +171,7 @@ impl Matrix for QuantizedMatrix {
 /// group of those, and `out` a row that nothing else touches in these panels.
 struct Product<'a, const BITS: usize> {
     matrix: &'a QuantizedMatrix,
-    range: Range<usize>,
+    run: Run,
     x: Strided<f32>,
     sums: Strided<f32>,
     tokens: usize,
@@ -185,7 +182,7 @@ impl<const BITS: usize> Kernel for Product<'_, BITS> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
         // SAFETY: the tokens and the panels are the product's own.
-        unsafe { cover(&With::<V, _>(&self, PhantomData), self.tokens, self.range.clone()) }
+        unsafe { cover(&With::<V, _>(&self, PhantomData), self.tokens, self.run) }
     }
 }
 

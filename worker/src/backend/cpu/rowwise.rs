@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    backend::{Angles, Libtorch, Rowwise, product_of},
+    backend::{Angles, Libtorch, Rowwise},
 };
 
 /// A loop that the compiler turns into the instruction set's vector code. It has no conditions.
@@ -37,19 +37,10 @@ macro_rules! each_row {
     };
 }
 
-fn matrix(x: &Tensor) -> Result<(Buffer<f32>, usize, usize)> {
-    let (rows, width) = x.size2().map(|(rows, width)| (rows as usize, width as usize))?;
-    Ok((Buffer::of(x, &[rows, width])?, rows, width))
-}
-
 impl Rowwise for Isa {
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Result<Tensor> {
-        if x.dim() != 2 {
-            return Libtorch.rms_norm(x, weight, eps);
-        }
-        let (input, rows, width) = matrix(x)?;
-        let result = product_of(x, width as i64)?;
-        let (weight, out) = (Buffer::<f32>::of(weight, &[width])?, matrix(&result)?.0);
+        let Ok((input, rows, width)) = Buffer::of_matrix(x) else { return Libtorch.rms_norm(x, weight, eps) };
+        let (weight, (result, out)) = (Buffer::<f32>::of(weight, &[width])?, Buffer::result(rows, width)?);
         each_row!(self, row in rows, {
             let input = &*input.row(row, width);
             let scale = (sum(input, |value| value * value) / width as f32 + eps as f32).sqrt().recip();
@@ -81,9 +72,8 @@ impl Rowwise for Isa {
         if activation != Activation::GatedSilu {
             return Libtorch.activate(activation, x);
         }
-        let (input, rows, width) = matrix(x)?;
-        let result = product_of(x, width as i64 / 2)?;
-        let out = matrix(&result)?.0;
+        let (input, rows, width) = Buffer::of_matrix(x)?;
+        let (result, out) = Buffer::result(rows, width / 2)?;
         each_row!(self, row in rows, {
             let (gates, values) = input.row(row, width).split_at(width / 2);
             for ((out, gate), value) in out.row(row, width / 2).iter_mut().zip(gates).zip(values) {
@@ -95,7 +85,7 @@ impl Rowwise for Isa {
     }
 
     fn add(&self, x: &mut Tensor, more: &Tensor) -> Result<()> {
-        let (x, rows, width) = matrix(x)?;
+        let (x, rows, width) = Buffer::of_matrix(x)?;
         let more = Buffer::<f32>::of(more, &[rows, width])?;
         each_row!(self, row in rows, {
             for (value, more) in x.row(row, width).iter_mut().zip(&*more.row(row, width)) {

@@ -2,12 +2,30 @@
 //!
 //! Each sum adds its terms in the same order whatever its tile, so no result depends on the batch or the threads.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use super::simd::prefetch;
 use crate::device::shim::parallel_for;
 
 const MOST_PANELS: usize = 4;
+
+/// Some panels to compute.
+#[derive(Clone, Copy)]
+pub struct Run {
+    start: usize,
+    end: usize,
+    /// Its thread will probably go on as far as this.
+    horizon: usize,
+}
+
+impl Run {
+    pub fn all(panels: usize) -> Self {
+        Self { start: 0, end: panels, horizon: panels }
+    }
+}
 
 pub(super) trait Tiles {
     /// How many sums fit in registers.
@@ -55,11 +73,11 @@ impl Ahead {
 /// # Safety
 /// The rows and the panels must be within what `tiles` has.
 #[inline(always)]
-pub(super) unsafe fn cover<T: Tiles>(tiles: &T, rows: usize, panels: Range<usize>) {
+pub(super) unsafe fn cover<T: Tiles>(tiles: &T, rows: usize, panels: Run) {
     let mut panel = panels.start;
     while panel < panels.end {
         let count = 1 << (panels.end - panel).min(MOST_PANELS).ilog2();
-        let following = (panels.end - panel - count).min(MOST_PANELS);
+        let following = (panels.horizon - panel - count).min(MOST_PANELS);
         let (next, line) = tiles.stream(panel + count).unwrap_or((std::ptr::from_ref(tiles).cast(), 0));
         let (mut ahead, mut row) = (Ahead { next, pace: 0 }, 0);
         while row < rows {
@@ -114,9 +132,24 @@ unsafe fn band<T: Tiles, const ROWS: usize>(
     }
 }
 
-/// Shares a matrix's panels out among the threads in long runs, and in equal ones if there are few.
-pub(super) fn share_out(panels: usize, task: impl Fn(Range<usize>) + Sync) {
-    let threads = crate::device::shim::threads();
-    let tasks = (threads * (panels / threads / 64).clamp(1, 8)).min(panels);
-    parallel_for(tasks, |index| task(index * panels / tasks..(index + 1) * panels / tasks));
+/// Gives each thread an equal share of a matrix's panels, to read in order. One that is done helps its neighbours,
+/// because cores that are shared with other work differ in speed.
+pub(super) fn share_out(panels: usize, task: impl Fn(Run) + Sync) {
+    const NEIGHBOURS: usize = 3;
+    #[repr(align(128))]
+    struct Next(AtomicUsize);
+
+    let threads = crate::device::shim::threads().min(panels);
+    let start = |share| share * panels / threads;
+    let next = Vec::from_iter((0..threads).map(|share| Next(start(share).into())));
+    parallel_for(threads, |own| {
+        for share in (own..threads).chain(0..own).take(1 + NEIGHBOURS) {
+            let horizon = start(share + 1);
+            while let Some(start) =
+                Some(next[share].0.fetch_add(MOST_PANELS, Relaxed)).filter(|at| *at < horizon)
+            {
+                task(Run { start, end: horizon.min(start + MOST_PANELS), horizon });
+            }
+        }
+    });
 }
