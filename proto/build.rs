@@ -14,7 +14,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("inference.bin"), public.encode_to_vec())?;
 
     let mut generator = tonic_prost_build::configure();
-    for message in ["GetStatusResponse", "ModelStatus", "WorkerStatus", "Memory"] {
+    for message in
+        ["GetStatusResponse", "ModelStatus", "TenantStatus", "Wait", "RefusalCount", "WorkerStatus", "Memory"]
+    {
         generator =
             generator.type_attribute(format!(".plimsoll.v1.{message}"), "#[derive(serde::Serialize)]");
     }

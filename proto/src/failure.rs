@@ -138,6 +138,18 @@ impl Failure {
         clip(&self.to_string())
     }
 
+    /// The same for other people, unless it may quote the request.
+    pub fn public_message(&self) -> Option<String> {
+        match self {
+            Self::InvalidField { .. }
+            | Self::InvalidImage { .. }
+            | Self::ModelNotFound { .. }
+            | Self::WorkerLost(_)
+            | Self::Internal(_) => None,
+            _ => Some(self.message()),
+        }
+    }
+
     /// Reads the status with which a worker's stream failed. `None` if it is the connection's and not the worker's.
     pub fn from_worker(status: &Status) -> Option<Self> {
         let info = status.get_details_error_info()?;

@@ -1,7 +1,7 @@
 //! The one owner of [`Admission`]: feeds it events and the time, and wakes the requests that it decides on.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     future,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -14,7 +14,8 @@ use tokio::{
 };
 
 use crate::admission::{
-    Admission, Arrival, Capacity, Decision, Demand, LeaseId, Placement, Refusal, RequestId, TICK,
+    Admission, Arrival, Capacity, Decision, Demand, LeaseId, Placement, Refusal, RequestId, Standing, TICK,
+    TenantId,
 };
 
 /// A request is placed again only after it has read its last placement, and is displaced at most once from each.
@@ -68,6 +69,10 @@ impl Gate {
     /// The worker that would take a request now, if any would.
     pub fn rehearse(&self, arrival: &Arrival) -> Result<Option<Capacity>, Failure> {
         Ok(self.lock().admission.rehearse(arrival, self.now())?)
+    }
+
+    pub fn standings(&self) -> BTreeMap<TenantId, Standing> {
+        self.lock().admission.standings(self.now())
     }
 
     fn issue(self: &Arc<Self>, state: &mut State, request: RequestId) -> Ticket {

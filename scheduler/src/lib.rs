@@ -13,6 +13,7 @@ mod measures;
 mod request;
 mod scheduler;
 mod server;
+mod status;
 mod stream;
 
 #[cfg(test)]

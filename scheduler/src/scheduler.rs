@@ -10,10 +10,7 @@ use plimsoll_plan::{
     budget::{Budget, Hold},
     units::{Bytes, Tokens},
 };
-use plimsoll_proto::{
-    Failure,
-    v1::{GetStatusResponse, ModelStatus},
-};
+use plimsoll_proto::Failure;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -67,7 +64,7 @@ pub struct Scheduler {
     pub unfinished: TaskTracker,
     pub rules: Rules,
     trials: Trials,
-    gate: Arc<Gate>,
+    pub(crate) gate: Arc<Gate>,
 }
 
 impl Scheduler {
@@ -198,43 +195,6 @@ impl Scheduler {
             within_limit(Tokens(ids.len())).map(|()| ids)
         };
         self.threads.run(lane, work).await
-    }
-
-    /// One for each name.
-    pub fn models(&self) -> Vec<ModelStatus> {
-        let describe = |versions: &[Arc<Model>]| {
-            let mut status = ModelStatus::default();
-            for model in versions {
-                let (load, largest) =
-                    self.gate.read(|admission| (admission.load(model.id), admission.largest(model.id)));
-                model.name().clone_into(&mut status.name);
-                status.workers_ready += load.workers as u32;
-                status.requests_waiting += load.waiting as u32;
-                status.requests_running += load.running as u32;
-                status.max_context_tokens =
-                    status.max_context_tokens.max(largest.map_or(0, |worker| worker.max_context.0 as u32));
-            }
-            status
-        };
-        self.fleet.catalog.models().chunk_by(|one, next| one.name() == next.name()).map(describe).collect()
-    }
-
-    pub fn status(&self) -> GetStatusResponse {
-        let (load, models, workers) =
-            (self.gate.read(|admission| admission.total()), self.models(), self.fleet.statuses());
-        let draining = self.fleet.is_draining();
-        GetStatusResponse {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            model: if let [only] = &models[..] { only.name.clone() } else { String::new() },
-            ready: !draining && workers.iter().any(|worker| worker.ready),
-            requests_waiting: load.waiting as u32,
-            requests_running: load.running as u32,
-            workers,
-            bytes_in_flight: self.in_flight.used().0,
-            max_bytes_in_flight: self.in_flight.limit().0,
-            models,
-            draining,
-        }
     }
 
     /// The hold is for the files of the prompts' images.

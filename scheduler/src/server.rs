@@ -28,7 +28,7 @@ pub struct ServerOptions {
     #[arg(long, env = "PLIMSOLL_GRPC_ADDR", value_name = "ADDR", default_value = DEFAULT_GRPC_ADDR)]
     grpc_addr: String,
 
-    /// The address for OpenAI clients, /metrics, /healthz, /readyz and /status
+    /// The address for OpenAI clients, the status page, /metrics, /healthz, /readyz and /status
     #[arg(long, env = "PLIMSOLL_HTTP_ADDR", value_name = "ADDR", default_value = "127.0.0.1:8000")]
     http_addr: String,
 

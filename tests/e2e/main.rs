@@ -5,6 +5,7 @@ mod access;
 mod chaos;
 mod choices;
 mod command_line;
+mod doctor;
 mod drain;
 mod endpoints;
 mod fairness;

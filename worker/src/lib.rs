@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod batch;
 pub mod device;
+pub mod doctor;
 pub mod engine;
 pub mod image;
 pub mod memory;

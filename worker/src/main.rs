@@ -20,6 +20,7 @@ use plimsoll_plan::{
 use plimsoll_telemetry::{LogOptions, traces};
 use plimsoll_worker::{
     device::{self, Device},
+    doctor,
     engine::{Engine, runner::Runner, start},
     service::{Identity, Service, Timeouts},
 };
@@ -59,7 +60,7 @@ struct Args {
     check: bool,
 
     /// Die with the parent process, which has this id
-    #[arg(long, hide = true)]
+    #[arg(long, hide = true, global = true)]
     parent: Option<i32>,
 
     #[command(flatten)]
@@ -85,13 +86,21 @@ enum Command {
         #[arg(default_value = "auto")]
         devices: Vec<DeviceChoice>,
     },
+    /// Check a card. `plimsoll doctor` runs this
+    #[command(hide = true)]
+    Doctor {
+        #[arg(long)]
+        device: DeviceChoice,
+        #[command(flatten)]
+        engine: EngineOptions,
+    },
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     let (logs, is_supervised) = (args.logs, args.parent.is_some());
     logs.start();
-    let outcome = run(args);
+    let outcome = args.parent.map_or(Ok(()), die_with).and_then(|()| run(args));
     if let Some(error) = outcome.as_ref().err().filter(|_| is_supervised) {
         // The supervisor repeats it.
         let _ = writeln!(io::stdout(), "error: {error:#}");
@@ -101,13 +110,18 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
-    if let Some(Command::Devices { devices }) = args.command {
-        return Ok(device::resolve(&devices)?
-            .iter()
-            .try_for_each(|device| writeln!(io::stdout(), "{device}"))?);
-    }
-    if let Some(parent) = args.parent {
-        die_with(parent)?;
+    match args.command {
+        Some(Command::Devices { devices }) => {
+            return Ok(device::resolve(&devices)?
+                .iter()
+                .try_for_each(|device| writeln!(io::stdout(), "{device}"))?);
+        }
+        Some(Command::Doctor { device, engine }) => {
+            let passed = doctor::examine(device, engine, &mut io::stdout())?;
+            // The report has said all, and a broken card must not be touched by destructors.
+            signal_hook::low_level::exit((!passed).into())
+        }
+        None => {}
     }
     let model = args.model.context("--model is required")?;
     let mut device = Device::open(args.device, &args.engine)?;
@@ -146,7 +160,13 @@ fn run(args: Args) -> Result<()> {
     let _ = serve.send(Service::new(Identity::new(model.name(), text, &runner), inbox, reports));
     writeln!(io::stdout(), "{address}")?;
     let engine = Engine::new(runner, &args.engine, Instant::now())?;
-    engine.run(&jobs, |report| drop(publisher.send_replace(Some(report)))).context("the device failed")?;
+    let publish = |report, is_news| {
+        publisher.send_if_modified(|latest| {
+            *latest = Some(report);
+            is_news
+        });
+    };
+    engine.run(&jobs, publish).context("the device failed")?;
     // The service has ended, and is about to end the process.
     runtime.block_on(std::future::pending())
 }

@@ -132,6 +132,15 @@ impl Access {
         })
     }
 
+    /// By id.
+    pub fn names(&self) -> HashMap<TenantId, String> {
+        let name = |tenant: &Tenant| (tenant.id, tenant.name.clone());
+        match self {
+            Self::Open(everyone) => [name(everyone)].into(),
+            Self::Keyed(keys) => keys.borrow().iter().map(|(_, tenant)| name(tenant)).collect(),
+        }
+    }
+
     fn tenant(&self, headers: &HeaderMap) -> Option<Arc<Tenant>> {
         let keys = match self {
             Self::Open(everyone) => return Some(Arc::clone(everyone)),

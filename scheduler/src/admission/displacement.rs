@@ -20,7 +20,8 @@ use super::{
     queue::Share,
 };
 
-/// A tenant must be ahead by this, and by what would be computed again, before it loses a request.
+/// A tenant must be ahead by this, and by half of what would be computed again, before it loses a request. The
+/// whole would grow as fast as the lead that one request earns.
 const LEAST_LEAD: Tokens = Tokens(256);
 /// In one tick, the first requests of this many tenants each look at this many workers.
 const TENANTS: usize = 8;
@@ -42,7 +43,9 @@ impl Pool {
         // A worker with nothing to spare may have taken such a request already.
         let is_shared = |ledger: &Ledger| {
             let all_pages = Room { pages: ledger.usable_pages(), ..Room::default() };
-            ledger.has_strangers() && ledger.spare().pages.0 > 0 && ledger.has_room_for(demand, all_pages)
+            ledger.leases().iter().any(|lease| !books.has_issued(*lease))
+                && ledger.spare().pages.0 > 0
+                && ledger.has_room_for(demand, all_pages)
         };
         let mut workers =
             self.workers.from(self.cursor).take(WORKERS).filter(|_| now >= blocked + CLOSED_FOR);
@@ -101,8 +104,8 @@ impl Pool {
         }
         let (ours, theirs) = (self.queue.line(waiting.tenant)?, self.queue.line(running.tenant)?);
         let [our_weight, their_weight] = [waiting, running].map(|entry| books.tenants.weight(entry.tenant));
-        let is_ahead =
-            theirs.served.less(ours.served) > Share::of(LEAST_LEAD + running.demand.tokens, their_weight);
+        let is_ahead = theirs.served.less(ours.served)
+            > Share::of(LEAST_LEAD + Tokens(running.demand.tokens.0 / 2), their_weight);
         let runs_more = (theirs.running - lost) as u64 * our_weight > ours.running as u64 * their_weight;
         Some(is_ahead && runs_more || has_passed && theirs.served >= ours.served)
     }

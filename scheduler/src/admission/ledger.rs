@@ -117,9 +117,9 @@ impl Ledger {
         self.report.leases.len() + self.unseen.len()
     }
 
-    /// Whether it reports leases other than this scheduler's. One that has just ended looks the same.
-    pub fn has_strangers(&self) -> bool {
-        self.load() > self.requests.len()
+    /// Those in its latest report, from all schedulers.
+    pub fn leases(&self) -> &[LeaseId] {
+        &self.report.leases
     }
 
     pub fn spare(&self) -> Room {

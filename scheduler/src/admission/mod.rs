@@ -7,6 +7,7 @@ mod displacement;
 mod ledger;
 mod pool;
 mod queue;
+mod standing;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use self::{
     affinity::Prefixes,
     demand::{Capacity, Demand},
     ledger::{LeaseId, Report},
+    standing::Standing,
     tenants::{TenantId, Terms},
 };
 use self::{pool::Pool, tenants::Tenants};
@@ -109,8 +111,15 @@ pub struct Load {
 #[derive(Debug)]
 struct Books {
     tenants: Tenants,
+    first_lease: u64,
     last_lease: u64,
     decisions: Vec<(RequestId, Decision)>,
+}
+
+impl Books {
+    fn has_issued(&self, lease: LeaseId) -> bool {
+        lease.0.wrapping_sub(self.first_lease) <= self.last_lease.wrapping_sub(self.first_lease)
+    }
 }
 
 #[derive(Debug)]
@@ -124,8 +133,12 @@ pub struct Admission {
 impl Admission {
     /// Schedulers that share a worker must start far apart in `first_lease`.
     pub fn new(max_queue: usize, stall_timeout: Duration, first_lease: u64) -> Self {
-        let books =
-            Books { tenants: Tenants::new(max_queue), last_lease: first_lease, decisions: Vec::new() };
+        let books = Books {
+            tenants: Tenants::new(max_queue),
+            first_lease,
+            last_lease: first_lease,
+            decisions: Vec::new(),
+        };
         Self { pools: BTreeMap::new(), books, stall_timeout, arrivals: 0 }
     }
 

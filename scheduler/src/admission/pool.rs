@@ -100,6 +100,10 @@ impl Pool {
         Load { waiting: self.entries.len() - running, running, workers: self.workers.count() }
     }
 
+    pub fn parked(&self) -> impl Iterator<Item = &Entry> {
+        self.parked.keys().filter_map(|request| self.entries.get(request))
+    }
+
     pub fn join(&mut self, worker: WorkerId, capacity: Capacity, report: Report) {
         self.workers.add(worker, capacity, report);
         self.unpark();

@@ -67,6 +67,10 @@ impl Tenants {
         self.accounts.entry(tenant).or_default()
     }
 
+    pub fn accounts(&self) -> impl Iterator<Item = (TenantId, &Account)> {
+        self.accounts.iter().map(|(tenant, account)| (*tenant, account))
+    }
+
     pub fn weight(&self, tenant: TenantId) -> u64 {
         self.accounts.get(&tenant).map_or(1, |account| account.terms.weight.max(1).into())
     }

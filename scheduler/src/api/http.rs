@@ -1,4 +1,4 @@
-//! The HTTP port: OpenAI's API, probes, status and metrics.
+//! The HTTP port: OpenAI's API, probes, metrics, and the status and its page.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use plimsoll_net::{Connection, Port};
 use plimsoll_plan::units::Bytes;
 use tokio_util::sync::CancellationToken;
 
-use super::openai;
+use super::{openai, page};
 use crate::{access::RequestId, measures, scheduler::Scheduler};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -51,6 +51,7 @@ pub async fn serve(
         // Where clients made for vLLM and llama.cpp look.
         .route("/health", get(readyz))
         .with_state(scheduler)
+        .merge(page::routes())
         .merge(openai::with_cors(api, cors_origins))
         .fallback(openai::no_such_route);
 

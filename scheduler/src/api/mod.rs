@@ -7,6 +7,7 @@ mod intake;
 mod json;
 mod native;
 mod openai;
+mod page;
 mod pieces;
 mod settings;
 mod triton;

@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod client;
+mod doctor;
 mod generate;
 mod plan;
 mod status;
@@ -10,7 +11,8 @@ mod status;
 use std::io;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use plimsoll_plan::{
     device::DeviceChoice,
     options::{EngineOptions, ModelOptions},
@@ -68,6 +70,10 @@ enum Command {
     Status(status::Status),
     /// Measure a server, or several side by side
     Bench(bench::Bench),
+    /// Check a card: its driver, kernels and memory. It prints a report to paste into a bug
+    Doctor(doctor::Doctor),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: Shell },
     #[command(name = TRIAL_COMMAND, hide = true)]
     Trial,
 }
@@ -116,6 +122,12 @@ impl Command {
             Self::Chat(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Bench(command) => command.run().await,
+            Self::Doctor(command) => command.run(logs).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "plimsoll", &mut script);
+                Ok(client::print(str::from_utf8(&script)?)?)
+            }
             Self::Trial => run_trial(),
         }
     }
@@ -123,8 +135,6 @@ impl Command {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
@@ -134,6 +144,8 @@ mod tests {
             let expected =
                 argument.get_long().map(|flag| format!("PLIMSOLL_{}", flag.to_uppercase().replace('-', "_")));
             assert_eq!(argument.get_env().and_then(|name| name.to_str()), expected.as_deref());
+            // Kubernetes sets such variables for a Service whose name begins with plimsoll.
+            assert!(expected.is_none_or(|name| !name.contains("_PORT") && !name.ends_with("_HOST")));
         }
     }
 }

@@ -4,6 +4,7 @@ mod catalog;
 mod dialer;
 mod discovery;
 mod link;
+mod program;
 mod supervisor;
 mod watch;
 
@@ -24,6 +25,7 @@ pub use self::{
     dialer::{Address, DialOptions, Dialer, client_tls},
     discovery::discover,
     link::{Link, Progress, TokenStream},
+    program::{last_words, start_worker},
     supervisor::Supervisor,
 };
 use crate::{admission::WorkerId, gate::Gate, request::Model};

@@ -1,9 +1,7 @@
 //! Runs one worker process for each device of this machine.
 
 use std::{
-    env,
     path::{Path, PathBuf},
-    process::{ExitStatus, Stdio},
     sync::Arc,
     time::Duration,
 };
@@ -16,21 +14,21 @@ use plimsoll_plan::{
     options::{EngineOptions, ModelOptions},
     source,
 };
-use plimsoll_telemetry::{LogFormat, LogOptions};
+use plimsoll_telemetry::LogOptions;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
-    process::{Child, Command},
+    process::Child,
     time::{self, Instant},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Dialer, Fleet, Slot,
+    program::{WORKER, last_words, start_worker},
     watch::{Parting, follow},
 };
 use crate::measures;
 
-const WORKER: &str = "plimsoll-worker";
 /// How long a worker that has gone quiet may take to exit by itself.
 const GRACE: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -38,7 +36,6 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
-    program: PathBuf,
     devices: Vec<DeviceChoice>,
     model: ModelOptions,
     engine: EngineOptions,
@@ -49,7 +46,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Finds the worker program and asks it for the devices, so that a wrong one fails before any download.
+    /// Asks the worker program for the devices, so that a wrong one fails before any download.
     pub async fn new(
         asked: &[DeviceChoice],
         model: ModelOptions,
@@ -57,17 +54,14 @@ impl Supervisor {
         logs: LogOptions,
         drain_timeout: Duration,
     ) -> Result<Self> {
-        let beside_us =
-            env::current_exe().map(|path| path.with_file_name(WORKER)).ok().filter(|path| path.exists());
-        let program = beside_us.unwrap_or_else(|| WORKER.into());
-        let mut query = command(&program, logs);
+        let asked = asked.iter().map(ToString::to_string);
         let answer =
-            query.arg("devices").args(asked.iter().map(ToString::to_string)).stderr(Stdio::inherit());
-        let missing = || {
-            format!("cannot run {WORKER}, which must be beside plimsoll or on PATH; `make build` builds both")
-        };
-        let answer = answer.spawn().with_context(missing)?.wait_with_output().await?;
-        ensure!(answer.status.success(), "{WORKER} cannot use the devices ({})", answer.status);
+            start_worker(logs, |worker| worker.arg("devices").args(asked))?.wait_with_output().await?;
+        ensure!(
+            answer.status.success(),
+            "cannot ask {WORKER} for the devices: {}",
+            last_words("", answer.status)
+        );
         let devices =
             String::from_utf8(answer.stdout)?.lines().map(str::parse).collect::<Result<Vec<_>, _>>();
         let devices = devices.map_err(|problem| anyhow!("{WORKER} is of another version: {problem}"))?;
@@ -83,7 +77,7 @@ impl Supervisor {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             engine.threads = Some((cores / devices.len()).clamp(1, 1024) as u16);
         }
-        Ok(Self { program, devices, model, engine, logs, drain_timeout, dialer: Dialer::with_new_secret() })
+        Ok(Self { devices, model, engine, logs, drain_timeout, dialer: Dialer::with_new_secret() })
     }
 
     /// Runs until `shutdown`, or until a worker cannot start. All workers are gone when it returns.
@@ -162,33 +156,15 @@ impl Supervisor {
     }
 
     fn spawn(&self, device: DeviceChoice, folder: &Path, mode: &str) -> Result<Child> {
-        let mut worker = command(&self.program, self.logs);
-        worker.envs(self.dialer.secret.iter().map(|secret| ("PLIMSOLL_WORKER_SECRET", secret.reveal())));
-        worker.arg(format!("--drain-timeout={}", self.drain_timeout.as_secs_f64()));
-        worker.args([mode, &format!("--device={device}"), &format!("--parent={}", std::process::id())]);
-        worker
-            .arg(format!("--model-name={}", self.model.name()))
-            .arg("--model")
-            .arg(std::path::absolute(folder)?);
-        worker
-            .args(self.engine.to_args())
-            .spawn()
-            .with_context(|| format!("cannot run {}", self.program.display()))
+        let folder = std::path::absolute(folder)?;
+        start_worker(self.logs, |worker| {
+            worker.envs(self.dialer.secret.iter().map(|secret| ("PLIMSOLL_WORKER_SECRET", secret.reveal())));
+            worker.arg(format!("--drain-timeout={}", self.drain_timeout.as_secs_f64()));
+            worker.args([mode, &format!("--device={device}"), &format!("--parent={}", std::process::id())]);
+            worker.arg(format!("--model-name={}", self.model.name())).arg("--model").arg(folder);
+            worker.args(self.engine.to_args())
+        })
     }
-}
-
-fn command(program: &Path, logs: LogOptions) -> Command {
-    let mut command = Command::new(program);
-    // The settings have been read here, and are passed on as flags.
-    for (name, _) in env::vars_os()
-        .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PLIMSOLL_") && name != "PLIMSOLL_LOG")
-    {
-        command.env_remove(name);
-    }
-    command.envs((logs.log_format == LogFormat::Json).then_some(("PLIMSOLL_LOG_FORMAT", "json")));
-    // In its own process group, a worker is not sent the terminal's Ctrl-C ahead of us.
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
-    command
 }
 
 /// Follows a worker while it serves, and returns why it stopped. Fails if it never could serve.
@@ -210,11 +186,4 @@ async fn attend(child: &mut Child, slot: &Slot, dialer: &Dialer) -> Result<Strin
     };
     slot.set_problem(problem.clone());
     time::timeout(GRACE, ending(String::new())).await.unwrap_or(Ok(problem))
-}
-
-/// A worker's own error, or else how it ended.
-fn last_words(output: &str, status: ExitStatus) -> String {
-    output
-        .split_once("error: ")
-        .map_or_else(|| format!("it ended with {status}"), |(_, error)| error.trim().to_owned())
 }

@@ -2,12 +2,14 @@
 //! label holds anything that a client chose.
 
 mod record;
+mod refusals;
 mod scrape;
 
 use metrics::{counter, describe_counter, describe_histogram};
 
 pub use self::{
     record::{Record, Resume},
+    refusals::{refusals, turned_away},
     scrape::render,
 };
 
@@ -66,9 +68,4 @@ pub fn describe() {
 
 pub fn worker_restarted() {
     counter!(RESTARTS).increment(1);
-}
-
-/// Counts a call that was turned away before it could become a request.
-pub fn turned_away(failure: &plimsoll_proto::Failure) {
-    counter!(REFUSALS, "reason" => failure.reason().to_lowercase()).increment(1);
 }

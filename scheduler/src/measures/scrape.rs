@@ -3,7 +3,7 @@
 
 use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use plimsoll_proto::v1::{GetStatusResponse, ModelStatus, WorkerStatus};
+use plimsoll_proto::v1::{GetStatusResponse, ModelStatus, TenantStatus, WorkerStatus};
 
 type Reading<T> = (&'static str, &'static str, fn(&T) -> f64);
 
@@ -55,6 +55,8 @@ const COUNTED_BY_WORKER: [Reading<WorkerStatus>; 3] = [
     }),
     ("plimsoll_steps_total", "Forward passes.", |worker| worker.steps as f64),
 ];
+const TENANT_WAITING: &str = "plimsoll_tenant_requests_waiting";
+const TENANT_RUNNING: &str = "plimsoll_tenant_requests_running";
 const WORKER_READY: &str = "plimsoll_worker_ready";
 const MEMORY: &str = "plimsoll_device_memory_bytes";
 
@@ -64,6 +66,7 @@ pub fn render(status: &GetStatusResponse) -> String {
     with_local_recorder(&recorder, || {
         set(&OF_SCHEDULER, status, &[]);
         status.models.iter().for_each(|model| set(&OF_MODEL, model, &[("model", model.name.clone())]));
+        status.tenants.iter().for_each(observe_tenant);
         status.workers.iter().for_each(observe);
     });
     recorder.handle().render()
@@ -73,6 +76,16 @@ fn set<T>(readings: &[Reading<T>], source: &T, labels: &[(&'static str, String)]
     for &(name, help, read) in readings {
         describe_gauge!(name, help);
         gauge!(name, labels).set(read(source));
+    }
+}
+
+fn observe_tenant(tenant: &TenantStatus) {
+    describe_gauge!(TENANT_RUNNING, "A tenant's requests on workers.");
+    describe_gauge!(TENANT_WAITING, "A tenant's requests in the queue, by what they wait for.");
+    gauge!(TENANT_RUNNING, "tenant" => tenant.name.clone()).set(tenant.requests_running);
+    for wait in &tenant.waiting {
+        gauge!(TENANT_WAITING, "tenant" => tenant.name.clone(), "cause" => wait.cause.clone())
+            .set(wait.requests);
     }
 }
 

@@ -55,7 +55,8 @@ pub fn tolerance(kind: Kind) -> f32 {
     }
 }
 
-fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads, packed: bool) -> Result<f32> {
+/// The largest difference in attention and in products.
+pub fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads, packed: bool) -> Result<f32> {
     let mut error = 0_f32;
     // The model's own head size picks the kernel. Its number of heads would only add time.
     for window in [None].into_iter().chain(heads.window.map(|_| Some(100))) {

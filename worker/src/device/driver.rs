@@ -16,8 +16,7 @@ use plimsoll_plan::{
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const ALLOCATOR_SETTINGS: &str = "PYTORCH_CUDA_ALLOC_CONF";
-/// CUDA 13.0, as `cuDriverGetVersion` writes it.
-const OLDEST_DRIVER: c_int = 13_000;
+const OLDEST_CUDA: c_int = 13;
 const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const COMPUTE_CAPABILITY_MINOR: c_int = 76;
 
@@ -60,15 +59,31 @@ impl Driver {
         Ok(count as usize)
     }
 
-    pub fn first_card(&self) -> Result<Card> {
-        let (mut version, mut device, mut memory, mut major, mut minor) = (0, 0, 0, 0, 0);
+    /// The newest that it runs, as its major and minor numbers.
+    fn cuda_version(&self) -> Result<(c_int, c_int)> {
+        let mut version = 0;
         call!(self, cuDriverGetVersion(&mut version => &mut c_int))?;
+        Ok((version / 1000, version % 1000 / 10))
+    }
+
+    /// The first card's name, and the driver's version.
+    pub fn describe(&self) -> Result<String> {
+        let (mut device, mut name, (major, minor)) = (0, [0_u8; 256], self.cuda_version()?);
+        call!(self, cuDeviceGet(&mut device => &mut c_int, 0 => c_int))?;
+        call!(self, cuDeviceGetName(name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int))?;
+        let release = fs::read_to_string("/sys/module/nvidia/version").unwrap_or("unknown".to_owned());
+        let (name, memory) =
+            (CStr::from_bytes_until_nul(&name)?.to_string_lossy(), self.first_card()?.memory);
+        Ok(format!("{name} with {memory}, driver {} for CUDA {major}.{minor}", release.trim()))
+    }
+
+    pub fn first_card(&self) -> Result<Card> {
+        let (cuda, revision) = self.cuda_version()?;
         ensure!(
-            version >= OLDEST_DRIVER,
-            "the NVIDIA driver is for CUDA {}.{}, and libtorch needs CUDA 13; update the driver",
-            version / 1000,
-            version % 1000 / 10
+            cuda >= OLDEST_CUDA,
+            "the NVIDIA driver is for CUDA {cuda}.{revision}, and libtorch needs CUDA {OLDEST_CUDA}; update the driver"
         );
+        let (mut device, mut memory, mut major, mut minor) = (0, 0, 0, 0);
         call!(self, cuDeviceGet(&mut device => &mut c_int, 0 => c_int))?;
         call!(self, cuDeviceTotalMem_v2(&mut memory => &mut usize, device => c_int))?;
         for (value, attribute) in
@@ -113,7 +128,7 @@ pub fn load_libtorch_cuda(card: Card, cap: Bytes) -> Result<()> {
     let library = unsafe { Library::open(Some("libtorch_cuda.so"), RTLD_LAZY | RTLD_GLOBAL) };
     library
         .map(mem::forget)
-        .context("cannot load libtorch's CUDA libraries; `make build CUDA=1` fetches them")
+        .context("cannot load libtorch's CUDA libraries; `make build CUDA=1` fetches them, and `make install CUDA=1` installs them")
 }
 
 /// The last mention of a key wins, so the operator can change anything but the cap.

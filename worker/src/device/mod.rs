@@ -66,6 +66,14 @@ pub fn resolve(asked: &[DeviceChoice]) -> Result<Vec<DeviceChoice>> {
     Ok(devices)
 }
 
+/// What a card that has been opened is, for a report.
+pub fn describe(card: DeviceChoice) -> Result<String> {
+    match card {
+        DeviceChoice::Sim(card) => Ok(format!("SIMULATED, with {}", card.memory)),
+        _ => Driver::open()?.describe(),
+    }
+}
+
 /// The devices that `auto` stands for: every visible card, or else the CPU.
 fn detect() -> Vec<DeviceChoice> {
     match Driver::open().and_then(|driver| driver.count()) {

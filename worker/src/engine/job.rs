@@ -59,6 +59,27 @@ impl Progress {
 }
 
 impl Job {
+    /// It only continues a prompt, greedily.
+    pub fn plain(tokens: Vec<u32>, output: usize, vocabulary: usize) -> Self {
+        Self {
+            prompt: Tokens(tokens.len()),
+            max_length: Tokens(tokens.len() + output),
+            tokens,
+            tiles: Vec::new(),
+            insists: false,
+            scope: String::new(),
+            unscored: 0,
+            min_length: Tokens(0),
+            stop_tokens: Vec::new(),
+            sampling: Sampling::GREEDY,
+            penalties: Penalties::NONE,
+            biases: Vec::new(),
+            logprobs: None,
+            guide: None,
+            vocabulary,
+        }
+    }
+
     /// The tokens whose logits nobody needs, which may therefore come from the prefix cache.
     pub fn settled(&self) -> Content<'_> {
         self.up_to(self.tokens.len() - 1 - self.unscored)

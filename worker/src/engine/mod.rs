@@ -94,16 +94,30 @@ impl Engine {
     }
 
     /// Runs until `inbox` closes, or fails with an error after which the device cannot be trusted.
-    pub fn run(mut self, inbox: &Receiver<(Job, Client)>, mut publish: impl FnMut(Report)) -> Result<()> {
+    ///
+    /// With each report, `publish` is told whether it is news to admission. Sending the others at once would only take
+    /// cores from the step.
+    pub fn run(
+        mut self,
+        inbox: &Receiver<(Job, Client)>,
+        mut publish: impl FnMut(Report, bool),
+    ) -> Result<()> {
+        let (mut room, mut was_asked) = (None, false);
         loop {
             pulse::beat();
-            publish(self.report());
+            let report = self.report();
+            let now = Some((report.spare_pages, report.spare_sequences, report.held_pages));
+            publish(report, std::mem::replace(&mut room, now) != now || was_asked || self.batcher.is_idle());
             let patience = if self.batcher.is_idle() { HEARTBEAT } else { Duration::ZERO };
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 received => received.ok(),
             };
-            self.turn(first.into_iter().chain(inbox.try_iter()), Instant::now())?;
+            was_asked = false;
+            self.turn(
+                first.into_iter().chain(inbox.try_iter()).inspect(|_| was_asked = true),
+                Instant::now(),
+            )?;
         }
     }
 

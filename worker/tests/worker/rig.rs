@@ -7,26 +7,19 @@ use std::{
 };
 
 use plimsoll_plan::{
-    config::ModelConfig,
     options::EngineOptions,
-    units::{Bytes, Pages, Tokens},
+    units::{Bytes, Pages},
 };
 use plimsoll_worker::{
     batch::Chunk,
     device::{Device, sim},
-    engine::{
-        job::Job,
-        runner::Runner,
-        sampling::{Penalties, Sampling},
-        start,
-    },
+    doctor::write_random_model,
+    engine::{job::Job, runner::Runner, sampling::Sampling, start},
     memory::PageId,
 };
 use proptest::test_runner::{Config, RngSeed};
-use rand::{Rng, SeedableRng, rngs::SmallRng};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tch::{Kind, Tensor};
 use tempfile::TempDir;
 
 /// The use of libtorch. A process has one simulated card, so tests take turns.
@@ -80,23 +73,7 @@ pub const COSTLIEST: Sampling = Sampling { temperature: 1.0, top_k: 50, top_p: 0
 
 /// A greedy job for `tiny` that only continues a prompt.
 pub fn plain_job(tokens: Vec<u32>, output: usize) -> Job {
-    Job {
-        prompt: Tokens(tokens.len()),
-        max_length: Tokens(tokens.len() + output),
-        tokens,
-        tiles: Vec::new(),
-        insists: false,
-        scope: String::new(),
-        unscored: 0,
-        min_length: Tokens(0),
-        stop_tokens: Vec::new(),
-        sampling: Sampling::GREEDY,
-        penalties: Penalties::NONE,
-        biases: Vec::new(),
-        logprobs: None,
-        guide: None,
-        vocabulary: 259,
-    }
+    Job::plain(tokens, output, 259)
 }
 
 pub fn seeded(cases: u32) -> Config {
@@ -139,17 +116,7 @@ pub fn random_model(keys: &Value) -> TempDir {
 
 pub fn with_random_weights(config: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let mut rng = SmallRng::seed_from_u64(0);
-    let random = |(name, shape): (String, Vec<usize>)| {
-        let bound = 2.0 / (*shape.get(1).unwrap_or(&1) as f32).sqrt();
-        let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();
-        let shape: Vec<i64> = shape.into_iter().map(|size| size as i64).collect();
-        (name, Tensor::from_slice(&values).reshape(shape).to_kind(Kind::Half))
-    };
-    let tensors: Vec<_> =
-        ModelConfig::read(folder.path()).unwrap().tensors().into_iter().map(random).collect();
-    Tensor::write_safetensors(&tensors, folder.path().join("model.safetensors")).unwrap();
+    write_random_model(config, folder.path()).unwrap();
     folder
 }
 

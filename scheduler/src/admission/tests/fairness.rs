@@ -123,6 +123,7 @@ fn a_request_that_has_begun_goes_on_however_deep_its_tenant_is_in_debt() {
     let first = world.enter(of(1, terms, 500)).unwrap();
     let second = world.enter(Arrival { follows: true, ..of(1, terms, 5) }).unwrap();
     world.settle();
+    world.started.clear();
     world.admission.returned(first, demand(501));
     world.settle();
     assert!(world.is_running(first) && !world.is_running(second));
@@ -135,4 +136,28 @@ fn suspects_that_wait_for_each_other_hold_nobody_up() {
         _ = world.enter(Arrival { demand: Demand { suspect: true, ..demand(5) }, ..of(0, terms, 5) })
     });
     assert!(world.enter(of(0, terms, 5)).is_ok_and(|request| world.is_running(request)));
+}
+
+#[test]
+fn each_waiting_request_is_shown_under_its_cause() {
+    let (mut admission, now) = (World::new(&[(15, 2)]).admission, Duration::ZERO);
+    let limited = [
+        Terms { max_running: Some(1), ..Terms::default() },
+        Terms { tokens_per_minute: Some(1), ..Terms::default() },
+        Terms::default(),
+    ];
+    for (tenant, terms) in (0..).map(TenantId).zip(limited) {
+        for _ in 0..3 {
+            admission.enqueue(Arrival { tenant, terms, ..arrival(demand(5)) }, now).unwrap();
+        }
+        admission.decide(now);
+    }
+    let none = Standing::default();
+    let (first, second) =
+        (Standing { running: 1, at_max_running: 2, ..none }, Standing { running: 1, at_rate: 2, ..none });
+    assert!(admission.standings(now).into_values().eq([first, second, Standing { for_room: 3, ..none }]));
+
+    admission.worker_left(id(0));
+    admission.decide(now);
+    assert_eq!(admission.standings(now)[&TenantId(2)], Standing { for_a_worker: 3, ..none });
 }

@@ -1,0 +1,38 @@
+// Calls to the scheduler, with the key that was typed. It is kept only until the page is left.
+
+let key = "";
+
+export function useKey(typed) {
+  key = typed.trim();
+}
+
+export class Refused extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function call(path, { body, signal }) {
+  if (/[^!-~]/.test(key)) throw new Refused(401, "a key has only visible ASCII characters");
+  const headers = { ...(key && { "x-api-key": key }), ...(body && { "content-type": "application/json" }) };
+  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+  if (response.ok) return response;
+  const explained = await response.json().catch(() => null);
+  throw new Refused(response.status, explained?.error?.message ?? `HTTP ${response.status}`);
+}
+
+// The JSON of each server-sent event.
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unread = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("the connection ended before the answer did");
+    const lines = (unread + value).split("\n");
+    unread = lines.pop();
+    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
+      if (data === "[DONE]") return;
+      yield JSON.parse(data);
+    }
+  }
+}

@@ -1,0 +1,169 @@
+//! The promises about memory, tried with the real engine and a small model.
+
+use std::{
+    iter,
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use plimsoll_plan::{options::EngineOptions, units::Bytes};
+use plimsoll_proto::MAX_LOGPROBS;
+use serde_json::json;
+use tch::{Kind, Tensor};
+use tokio::sync::mpsc::Receiver;
+
+use super::{Report, write_random_model};
+use crate::{
+    Error,
+    device::{Device, shim},
+    engine::{
+        Client, Engine, Event, Lease,
+        job::{Job, Progress},
+        sampling::Sampling,
+        start,
+    },
+};
+
+const VOCABULARY: usize = 32_000;
+const CONTEXT: usize = 4096;
+const IDLE: Duration = Duration::from_secs(3600);
+/// What libtorch may keep for cuBLAS, which it never frees.
+const KEPT: Bytes = Bytes::mib(128);
+
+pub fn check(device: Device, mut options: EngineOptions, report: &mut Report) -> Result<()> {
+    (options.idle_unload, options.max_gap) = (Some(IDLE), IDLE);
+    options.plan.kv_cache_tokens = NonZeroUsize::new(4 * CONTEXT);
+    let mut patient = match Patient::load(device, &options) {
+        Ok(patient) => patient,
+        Err(error) => return report.note("loading a model", Err(error)),
+    };
+    report.note("plan", patient.stays_within_its_plan())?;
+    report.note("out of memory", patient.recovers())?;
+    report.note("memory goes back", patient.gives_memory_back())
+}
+
+struct Patient {
+    engine: Engine,
+    device: Device,
+    backend: String,
+    planned: Bytes,
+    _folder: tempfile::TempDir,
+}
+
+fn job(seed: usize, prompt: usize, output: usize) -> Job {
+    let ids = (0..prompt).map(|at| ((seed * 7919 + at * 31) % VOCABULARY) as u32);
+    Job::plain(ids.collect(), output, VOCABULARY)
+}
+
+impl Patient {
+    fn load(device: Device, options: &EngineOptions) -> Result<Self> {
+        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+        let config = json!({
+            "model_type": "llama", "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT,
+            "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
+        });
+        write_random_model(&config, folder.path())?;
+        let runner = start::load(device, folder.path(), &options.plan)?;
+        let (device, backend, planned) = (runner.device.clone(), runner.backend_name(), runner.plan.peak());
+        Ok(Self {
+            engine: Engine::new(runner, options, Instant::now())?,
+            device,
+            backend,
+            planned,
+            _folder: folder,
+        })
+    }
+
+    fn begin(&mut self, jobs: impl IntoIterator<Item = Job>) -> Result<Vec<Receiver<Event>>> {
+        let with_client = |job| {
+            let (client, events) = Client::new(&job, Lease(0), None);
+            ((job, client), events)
+        };
+        let (arrivals, streams): (Vec<_>, _) = jobs.into_iter().map(with_client).unzip();
+        self.engine.turn(arrivals, Instant::now())?;
+        Ok(streams)
+    }
+
+    /// The tokens of all the streams, one after another.
+    fn finish(&mut self, streams: Vec<Receiver<Event>>) -> Result<Vec<u32>> {
+        while !self.engine.report().leases.is_empty() {
+            self.engine.turn([], Instant::now())?;
+        }
+        let mut tokens = Vec::new();
+        for event in streams.into_iter().flat_map(|mut stream| iter::from_fn(move || stream.try_recv().ok()))
+        {
+            match event {
+                Event::Accepted => {}
+                Event::Progress(Progress::Generated(picked, _), _) => tokens.push(picked.token),
+                other => bail!("a stream ended with {other:?}"),
+            }
+        }
+        Ok(tokens)
+    }
+
+    fn run(&mut self, jobs: impl IntoIterator<Item = Job>) -> Result<Vec<u32>> {
+        self.begin(jobs).and_then(|streams| self.finish(streams))
+    }
+
+    fn stays_within_its_plan(&mut self) -> Result<String> {
+        let sampling = Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY };
+        let costly = |job| Job { sampling, logprobs: Some(MAX_LOGPROBS), ..job };
+        let prompts = iter::repeat_n(20, 15).chain([CONTEXT - 8]);
+        self.run(prompts.enumerate().map(|(seed, prompt)| costly(job(seed, prompt, 8))))?;
+        self.engine.turn([], Instant::now())?;
+        let (state, Self { planned, backend, .. }) = (self.engine.report(), &self);
+        let (peak, failures) = (state.usage.peak, state.counters.oom_recoveries);
+        let found = format!("16 streams on backend {backend} peaked at {peak}, against {planned} planned");
+        ensure!(peak <= *planned && failures == 0, "{found}, with {failures} failed allocations");
+        Ok(found)
+    }
+
+    fn recovers(&mut self) -> Result<String> {
+        // Its prompt fills no page, so the second run computes just what the first did.
+        let expected = self.run([job(100, 10, 16)])?;
+        let (before, streams) =
+            (self.engine.report().counters.oom_recoveries, self.begin([job(100, 10, 16)])?);
+        let ballast = self.take_all_memory()?;
+        self.engine.turn([], Instant::now())?;
+        drop(ballast);
+        let tokens = self.finish(streams)?;
+        ensure!(self.engine.report().counters.oom_recoveries > before, "a step ran with no memory left");
+        ensure!(tokens == expected, "the stream gave {tokens:?} in place of {expected:?}");
+        Ok("a step found no memory left, and its stream went on with the same tokens".to_owned())
+    }
+
+    fn take_all_memory(&self) -> Result<Vec<Tensor>> {
+        let (mut ballast, mut size) = (Vec::new(), 1 << 28);
+        while size >= 512 {
+            match Tensor::f_empty([size], (Kind::Uint8, self.device.torch())).map_err(Error::from) {
+                Ok(tensor) => ballast.push(tensor),
+                Err(Error::OutOfMemory(_)) => size /= 2,
+                Err(error) => {
+                    return Err(error).context("an allocation failed in a way that is not recognised");
+                }
+            }
+        }
+        Ok(ballast)
+    }
+
+    fn gives_memory_back(&mut self) -> Result<String> {
+        self.device.release_cached()?;
+        self.run([job(200, 1000, 4)])?;
+        let (state, busy) = (self.engine.report(), shim::card_memory()?);
+        for later in [Duration::ZERO, 2 * IDLE] {
+            self.engine.turn([], Instant::now() + later)?;
+        }
+        let idle = shim::card_memory()?;
+        let (returned, kept) = (Bytes(idle.free.saturating_sub(busy.free)), Bytes(idle.reserved));
+        let held = state.weights + state.kv_cache;
+        let found =
+            format!("the driver got {returned} back, for {held} of weights and cache; libtorch keeps {kept}");
+        ensure!(
+            returned * 2 >= held && kept <= KEPT,
+            "{found}; if another process uses the card, try without it"
+        );
+        Ok(found)
+    }
+}
