@@ -1,24 +1,35 @@
 # make serve        fetch libtorch, build, and serve MODEL with ARGS
 # make build        leave plimsoll and plimsoll-worker in target/release
-# make test         run every test
+# make install      install both, with libtorch, into PREFIX; install-scheduler leaves out the worker
+# make dist         pack the same into an archive that runs from any folder
+# make test         test the programs
+# make test-deploy  test the chart, the alerts, the dashboard, the status page and the packages
 # make soak         run the soak test at full length
 # make chaos        run 1,000 streams through 50 worker faults
 # make benches      run the benchmarks that need no model
 # make small-card   serve a 7B GPTQ model of random weights on simulated cards of 4 and 6 GiB
 # make image-card   serve an image to a 13B LLaVA of random weights on a simulated card of 11.72 GiB, and under 6
+# make baseline     record additions to the protocols, which may then never be broken
 # make references   record again what transformers computes
 
 MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
 ARGS ?=
+PREFIX ?= /usr/local
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+DIST ?= $(TARGET)/dist
 # 1 fetches libtorch's CUDA libraries and 0 does not. By default they come if there is a driver.
 CUDA ?= $(shell { /sbin/ldconfig -p; ls /usr/lib/wsl/lib; } 2>/dev/null | grep -q 'libcuda\.so\.1' && echo 1)
+FLAVOUR := $(if $(filter-out 0 no false off,$(CUDA)),cuda,cpu)
+
+# Not every shell expands a ~ after an =.
+home = $(if $(filter ~/%,$(firstword $(1))),$(subst ~/,$(HOME)/,$(1)),$(1))
 
 TORCH_VERSION := 2.15.0
 # Outside the checkout and at a fixed path, because moving libtorch rebuilds its bindings.
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/plimsoll
 FETCHED := $(if $(LIBTORCH),,$(CACHE)/libtorch-$(TORCH_VERSION))
 # Binaries record this path, so it must be absolute.
-GIVEN := $(patsubst ~/%,$(HOME)/%,$(LIBTORCH))
+GIVEN := $(call home,$(LIBTORCH))
 override LIBTORCH := $(if $(FETCHED),$(FETCHED)/torch,$(if $(filter /%,$(GIVEN)),,$(CURDIR)/)$(GIVEN))
 export LIBTORCH
 
@@ -27,17 +38,39 @@ CARGO_FLAGS := --release --workspace --locked
 
 need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; exit 1; }
 
-.PHONY: build serve test soak chaos benches small-card image-card clippy references clients libtorch
+PYTEST := "$(CACHE)/clients/bin/python" -B -m pytest
+
+.PHONY: build serve install install-scheduler dist test test-deploy baseline soak chaos benches small-card image-card clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
 
 serve: build
-	exec "$(or $(CARGO_TARGET_DIR),target)/release/plimsoll" serve --model "$(MODEL)" $(ARGS)
+	exec "$(TARGET)/release/plimsoll" serve --model "$(MODEL)" $(ARGS)
+
+install: build
+	scripts/install $(FLAVOUR) "$(TARGET)/release" "$(DESTDIR)$(call home,$(PREFIX))" "$(LIBTORCH)"
+
+install-scheduler: build
+	scripts/install scheduler "$(TARGET)/release" "$(DESTDIR)$(call home,$(PREFIX))"
+
+dist: NAME = plimsoll-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-linux-$(shell uname -m)-$(FLAVOUR)
+dist: build
+	rm -rf "$(DIST)/$(NAME)"
+	scripts/install $(FLAVOUR) "$(TARGET)/release" "$(DIST)/$(NAME)" "$(LIBTORCH)"
+	cp -R README.md docs "$(DIST)/$(NAME)"
+	cd "$(DIST)" && tar --owner=0 --group=0 --remove-files -I 'gzip --fast' -cf "$(NAME).tar.gz" "$(NAME)"
 
 test: build clients
 	cargo test $(CARGO_FLAGS) --no-fail-fast
-	"$(CACHE)/clients/bin/python" -B -m pytest -q -p no:cacheprovider -W ignore::DeprecationWarning tests/clients
+	$(PYTEST) tests/clients
+
+test-deploy: build clients
+	$(PYTEST) tests/deploy
+
+baseline:
+	buf breaking proto --against proto/baseline.binpb
+	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 soak: build
 	SOAK_REQUESTS=10000 cargo test $(CARGO_FLAGS) --test e2e soak -- --nocapture
@@ -74,14 +107,14 @@ references:
 # The Python packages with which the tests drive a server.
 clients:
 	@[ -x "$(CACHE)/clients/bin/pip" ] || python3 -m venv "$(CACHE)/clients"
-	"$(CACHE)/clients/bin/pip" install --quiet --disable-pip-version-check -r tests/clients/requirements.txt
+	"$(CACHE)/clients/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
 
 libtorch:
 	@$(call need,cargo,Rust,install it from https://rustup.rs)
 	@$(call need,$(firstword $(CXX)),a C++ compiler,install g++ 11 or newer)
 ifneq ($(FETCHED),)
 	@scripts/fetch-libtorch "$(FETCHED)" cpu
-	@$(if $(filter-out 0 no false off,$(CUDA)),scripts/fetch-libtorch "$(FETCHED)" cuda)
+	@scripts/fetch-libtorch "$(FETCHED)" $(FLAVOUR)
 endif
 	@grep -qs '"$(TORCH_VERSION)"' "$(LIBTORCH)/include/torch/headeronly/version.h" || { \
 		echo "error: LIBTORCH ($(LIBTORCH)) is not libtorch $(TORCH_VERSION): unset it to have that fetched" >&2; exit 1; }

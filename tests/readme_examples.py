@@ -1,6 +1,6 @@
 """Run the examples in the README and the docs against a server on free ports.
 
-Usage: readme_examples.py PATH_TO_PLIMSOLL    (needs curl, grpcurl and tests/clients/requirements.txt)
+Usage: readme_examples.py PATH_TO_PLIMSOLL    (needs curl, grpcurl and tests/requirements.txt)
 """
 
 import json

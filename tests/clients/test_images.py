@@ -4,7 +4,7 @@ import base64
 
 import openai
 import pytest
-from conftest import ROOT, serving
+from servers import ROOT, serving
 
 FILE = (ROOT / "tests/images/formats/lossless.webp").read_bytes()
 

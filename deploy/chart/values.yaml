@@ -1,0 +1,126 @@
+# Build the images from deploy/Dockerfile, and push them to a registry of your own.
+images:
+  # It comes before plimsoll-scheduler, plimsoll-worker-cuda and plimsoll-worker-cpu.
+  registry: ""
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Each has a Deployment of workers, and may set anything that `worker` has.
+models:
+  # Clients ask for `name`, or for `servedName` if there is one.
+  - name: smollm2
+    # A hub id, or a folder under /cache.
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+worker:
+  replicas: 1
+  # cuda:0 gives each pod one nvidia.com/gpu. cpu and simulated cards use the CPU image.
+  device: cuda:0
+  port: 50061
+  # More flags for plimsoll-worker, such as --quantize=int4.
+  args: []
+  env: []
+  # The longest that downloading and loading may take.
+  startupSeconds: 1800
+  # How long a stopping worker runs its streams before it hands them back.
+  drainSeconds: 25
+  # An update frees a card before it needs one. With a spare card, swap these.
+  maxSurge: 0
+  maxUnavailable: 1
+  resources:
+    requests:
+      cpu: 2
+      memory: 6Gi
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  # It needs an adapter that serves Prometheus's series as external metrics.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    waitingPerWorker: 4
+    # This keeps the workers that have emptied the queue.
+    runningPerWorker: 32
+
+scheduler:
+  replicas: 2
+  httpPort: 8000
+  grpcPort: 50051
+  # More flags for plimsoll scheduler, such as --max-queue=200.
+  args: []
+  env: []
+  # How long a stopping scheduler lets its streams finish. They cannot move to another.
+  drainSeconds: 120
+  # A kubernetes.io/tls Secret for both ports.
+  tlsSecret: ""
+  service:
+    type: ClusterIP
+    annotations: {}
+  resources:
+    requests:
+      cpu: 500m
+      memory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# Where workers keep downloads. With neither a claim nor a size, each pod has its own and loses it when it is deleted.
+cache:
+  existingClaim: ""
+  # Makes one claim for all workers, which outlives the release.
+  size: ""
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
+
+# Give each a `value`, or an `existingSecret` that has it under `key`.
+secrets:
+  # The TOML file of tenants. Without it, no key is needed.
+  apiKeys: { value: "", existingSecret: "", key: keys.toml }
+  # One of those keys, for Prometheus.
+  metricsKey: { value: "", existingSecret: "", key: metrics-key }
+  # For gated and private models.
+  hubToken: { value: "", existingSecret: "", key: hub-token }
+  # Workers take only schedulers that have it.
+  workerSecret: { value: "", existingSecret: "", key: worker-secret }
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+# Only schedulers may reach workers.
+networkPolicy:
+  enabled: true
+  # The peers that may reach schedulers, Prometheus among them. By default, all.
+  clients: []
+
+disruptionBudgets:
+  enabled: true
+
+# These two are for the Prometheus Operator. `labels` are those that it selects.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # For scheduler.tlsSecret.
+  tlsConfig: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

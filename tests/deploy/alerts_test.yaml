@@ -1,0 +1,108 @@
+# For `promtool test rules`. Each case has a healthy series beside the one that must fire.
+rule_files: [../../deploy/chart/files/alerts.yaml]
+
+tests:
+  - name: a scheduler that is down, beside one that drained and another program
+    interval: 1m
+    input_series:
+      - { series: 'up{instance="a"}', values: 1 0x10 }
+      - { series: 'plimsoll_draining{instance="a"}', values: 0 stale }
+      - { series: 'up{instance="b"}', values: 1 0x10 }
+      - { series: 'plimsoll_draining{instance="b"}', values: 1 stale }
+      - { series: 'up{instance="c"}', values: 1 0x10 }
+    promql_expr_test:
+      - { expr: &firing 'ALERTS{alertstate="firing"}', eval_time: 2m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollSchedulerDown", alertstate="firing", severity="critical", instance="a"}', value: 1 }
+
+  - name: a model with no worker, and a fleet that never had one
+    interval: 1m
+    input_series:
+      - { series: 'plimsoll_draining{job="old"}', values: 0x40 }
+      - { series: 'plimsoll_model_workers_ready{job="old", model="lost"}', values: 1 0x40 }
+      - { series: 'plimsoll_model_workers_ready{job="old", model="fine"}', values: 1x40 }
+      - { series: 'plimsoll_draining{job="new"}', values: 0x40 }
+    alert_rule_test:
+      - alertname: PlimsollNoWorker
+        eval_time: 20m
+        exp_alerts:
+          - &lost
+            exp_labels: { severity: critical, job: old, model: lost }
+            exp_annotations:
+              summary: No worker serves lost.
+              advice: &advice "`plimsoll status` or a worker's log says why. If it has no log, its pod may be waiting for a card."
+      - alertname: PlimsollNoWorker
+        eval_time: 35m
+        exp_alerts:
+          - *lost
+          - exp_labels: { severity: critical, job: new }
+            exp_annotations: { summary: No worker serves any model., advice: *advice }
+
+  - name: failures and overload, beside the mistakes of clients
+    interval: 1m
+    input_series:
+      - { series: 'plimsoll_requests_total{outcome="internal"}', values: 0x10 1x30 }
+      - { series: 'plimsoll_requests_total{outcome="invalid_field"}', values: 0+9x40 }
+      - { series: 'plimsoll_refusals_total{reason="queue_full"}', values: 0+9x15 135x25 }
+      - { series: 'plimsoll_refusals_total{reason="rate_limited"}', values: 0+9x40 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 8m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollRequestsFailing", alertstate="firing", severity="warning", outcome="internal"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollRefusingLoad", alertstate="firing", severity="warning", reason="queue_full"}', value: 1 }
+      - { expr: *firing, eval_time: 30m, exp_samples: [] }
+
+  - name: long waits
+    interval: 1m
+    input_series:
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="slow", le="10"}', values: 0+80x20 }
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="fast", le="10"}', values: 0+95x20 }
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="slow", le="30"}', values: 0+100x20 }
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="fast", le="30"}', values: 0+100x20 }
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="slow", le="+Inf"}', values: 0+100x20 }
+      - { series: 'plimsoll_queue_wait_seconds_bucket{model="fast", le="+Inf"}', values: 0+100x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollLongWaits", alertstate="firing", severity="warning", model="slow"}', value: 1 }
+
+  - name: repeated losses, beside one loss and a rollout
+    interval: 1m
+    input_series:
+      - { series: 'plimsoll_resumes_total{job="often", cause="worker_lost"}', values: 0+1x30 }
+      - { series: 'plimsoll_resumes_total{job="once", cause="worker_lost"}', values: 0x12 50x18 }
+      - { series: 'plimsoll_resumes_total{job="once", cause="handed_back"}', values: 0+9x30 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollWorkersLost", alertstate="firing", severity="warning", job="often"}', value: 1 }
+
+  - name: a worker in trouble, beside a healthy one that two schedulers report
+    interval: 1m
+    input_series:
+      - { series: 'plimsoll_kv_cache_available_ratio{worker="ill"}', values: 0.3x20 }
+      - { series: 'plimsoll_preemptions_total{worker="ill"}', values: 0+10x20 }
+      - { series: 'plimsoll_oom_recoveries_total{worker="ill"}', values: 0+1x20 }
+      - { series: 'plimsoll_device_memory_bytes{worker="ill", kind="peak"}', values: 101x20 }
+      - { series: 'plimsoll_device_memory_bytes{worker="ill", kind="planned_peak"}', values: 100x20 }
+      - { series: 'plimsoll_kv_cache_available_ratio{worker="well"}', values: 0.9x20 }
+      - { series: 'plimsoll_preemptions_total{worker="well", instance="a"}', values: 0+4x20 }
+      - { series: 'plimsoll_preemptions_total{worker="well", instance="b"}', values: 0+4x20 }
+      - { series: 'plimsoll_oom_recoveries_total{worker="well", instance="a"}', values: 0x10 2x10 }
+      - { series: 'plimsoll_oom_recoveries_total{worker="well", instance="b"}', values: 0x10 2x10 }
+      - { series: 'plimsoll_device_memory_bytes{worker="well", kind="peak"}', values: 100x20 }
+      - { series: 'plimsoll_device_memory_bytes{worker="well", kind="planned_peak"}', values: 100x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollCardShared", alertstate="firing", severity="warning", worker="ill"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollPreempting", alertstate="firing", severity="info", worker="ill"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollAllocationsFailing", alertstate="firing", severity="warning", worker="ill"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollOverPlan", alertstate="firing", severity="warning", worker="ill"}', value: 1 }
