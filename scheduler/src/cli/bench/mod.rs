@@ -157,7 +157,7 @@ async fn measure(target: &Target, model: &str, load: &Load) -> Measurement {
         requests: outcomes.len(),
         finished: finished().count(),
         seconds,
-        output_tokens_per_second: finished().map(|(tokens, _)| f64::from(*tokens)).sum::<f64>() / seconds,
+        output_tokens_per_second: finished().map(|(tokens, _)| *tokens).sum::<i32>() as f64 / seconds,
         first_token_seconds: median(finished().filter_map(|(_, waits)| waits.first().copied())),
         longest_gap_seconds: finished()
             .flat_map(|(_, waits)| waits.iter().skip(1).copied())

@@ -103,20 +103,29 @@ impl<V: Vector, E: Element> Tiles for With<'_, V, Product<'_, E>> {
         unsafe {
             let (mut sums, mut inputs) = ([[V::splat(0.0); PANELS]; ROWS], x.start.add(first * x.stride));
             for &block in blocks {
-                for k in 0..depth {
-                    let mut weights = [V::splat(0.0); PANELS];
-                    for (weight, start) in weights.iter_mut().zip(starts) {
-                        *weight = E::load(start.add(block + k * lines.stride));
+                let mut k = 0;
+                // Four lines at a time share their counting, which costs as much as their loads.
+                while k + 4 <= depth {
+                    for offset in 0..4 {
+                        add_line(
+                            &mut sums,
+                            Strided { start: inputs.add(k + offset), ..x },
+                            starts,
+                            block + (k + offset) * lines.stride,
+                        );
+                        ahead.step_for::<ROWS, PANELS>(LANES * size_of::<E>());
                     }
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let input = V::splat(*inputs.add(row * x.stride));
-                        for (sum, weight) in sums.iter_mut().zip(weights) {
-                            *sum = input.mul_add(weight, *sum);
-                        }
-                    }
-                    inputs = inputs.add(1);
-                    ahead.step_for::<ROWS, PANELS>(LANES * size_of::<E>());
+                    k += 4;
                 }
+                for k in k..depth {
+                    add_line(
+                        &mut sums,
+                        Strided { start: inputs.add(k), ..x },
+                        starts,
+                        block + k * lines.stride,
+                    );
+                }
+                inputs = inputs.add(depth);
             }
             for (row, sums) in sums.into_iter().enumerate() {
                 for (index, sum) in sums.into_iter().enumerate() {
@@ -129,5 +138,28 @@ impl<V: Vector, E: Element> Tiles for With<'_, V, Product<'_, E>> {
     #[inline(always)]
     fn stream(&self, panel: usize) -> Option<(*const u8, usize)> {
         matches!(self.0.panels, Panels::Packed).then(|| (self.0.panel(panel).cast(), LANES * size_of::<E>()))
+    }
+}
+
+/// Adds the products of a column of inputs and of the line at this offset in each panel.
+#[inline(always)]
+unsafe fn add_line<V: Vector, E: Element, const ROWS: usize, const PANELS: usize>(
+    sums: &mut [[V; PANELS]; ROWS],
+    inputs: Strided<f32>,
+    panels: [*const E; PANELS],
+    offset: usize,
+) {
+    // SAFETY: the tile has these inputs and these lines.
+    unsafe {
+        let mut weights = [V::splat(0.0); PANELS];
+        for (weight, panel) in weights.iter_mut().zip(panels) {
+            *weight = E::load(panel.add(offset));
+        }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let input = V::splat(*inputs.start.add(row * inputs.stride));
+            for (sum, weight) in sums.iter_mut().zip(weights) {
+                *sum = input.mul_add(weight, *sum);
+            }
+        }
     }
 }
