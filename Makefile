@@ -4,6 +4,7 @@
 # make dist         pack the same into an archive that runs from any folder
 # make test         test the programs
 # make test-deploy  test the chart, the alerts, the dashboard, the status page and the packages
+# make test-cargo   install the last commit with cargo, as the docs say, and serve with it
 # make soak         run the soak test at full length
 # make chaos        run 1,000 streams through 50 worker faults
 # make benches      run the benchmarks that need no model
@@ -14,7 +15,7 @@
 
 MODEL ?= $(or $(PLIMSOLL_MODEL),HuggingFaceTB/SmolLM2-135M-Instruct)
 ARGS ?=
-PREFIX ?= /usr/local
+PREFIX ?= ~/.local
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 DIST ?= $(TARGET)/dist
 # 1 fetches libtorch's CUDA libraries and 0 does not. By default they come if there is a driver.
@@ -40,7 +41,7 @@ need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; e
 
 PYTEST := "$(CACHE)/clients/bin/python" -B -m pytest
 
-.PHONY: build serve install install-scheduler dist test test-deploy baseline soak chaos benches small-card image-card clippy references clients libtorch
+.PHONY: build serve install install-scheduler dist test test-deploy test-cargo baseline soak chaos benches small-card image-card clippy references clients libtorch
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -58,7 +59,7 @@ dist: NAME = plimsoll-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-li
 dist: build
 	rm -rf "$(DIST)/$(NAME)"
 	scripts/install $(FLAVOUR) "$(TARGET)/release" "$(DIST)/$(NAME)" "$(LIBTORCH)"
-	cp -R README.md docs "$(DIST)/$(NAME)"
+	cp -R README.md docs "$(DIST)/$(NAME)/share/doc/plimsoll"
 	cd "$(DIST)" && tar --owner=0 --group=0 --remove-files -I 'gzip --fast' -cf "$(NAME).tar.gz" "$(NAME)"
 
 test: build clients
@@ -67,6 +68,9 @@ test: build clients
 
 test-deploy: build clients
 	$(PYTEST) tests/deploy
+
+test-cargo: clients
+	$(PYTEST) tests/deploy/slow_cargo_install.py
 
 baseline:
 	buf breaking proto --against proto/baseline.binpb

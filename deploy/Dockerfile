@@ -6,11 +6,11 @@ FROM rust:1-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip
 WORKDIR /source
 COPY . .
-RUN make install-scheduler DESTDIR=/out/scheduler CUDA=0
-RUN make install DESTDIR=/out/worker-cpu CUDA=0
+RUN make install-scheduler PREFIX=/usr/local DESTDIR=/out/scheduler CUDA=0
+RUN make install PREFIX=/usr/local DESTDIR=/out/worker-cpu CUDA=0
 
 FROM build AS build-cuda
-RUN make install DESTDIR=/out/worker-cuda CUDA=1
+RUN make install PREFIX=/usr/local DESTDIR=/out/worker-cuda CUDA=1
 
 FROM debian:bookworm-slim AS base
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -r /var/lib/apt/lists \

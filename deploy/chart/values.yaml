@@ -8,7 +8,8 @@ images:
   # Names of Secrets.
   pullSecrets: []
 
-# Each has a Deployment of workers, and may set anything that `worker` has.
+# Each has a Deployment of workers, and may set anything that `worker` has. Its lists, nodeSelector and affinity
+# replace those, and the rest is merged.
 models:
   # Clients ask for `name`, or for `servedName` if there is one.
   - name: smollm2
@@ -17,7 +18,7 @@ models:
 
 worker:
   replicas: 1
-  # cuda:0 gives each pod one nvidia.com/gpu. cpu and simulated cards use the CPU image.
+  # cuda:0 gives each pod one nvidia.com/gpu, unless `resources` names a part of a card. Others use the CPU image.
   device: cuda:0
   port: 50061
   # More flags for plimsoll-worker, such as --quantize=int4.

@@ -89,7 +89,7 @@ pub struct EngineOptions {
     #[arg(long, env = "PLIMSOLL_MAX_GAP", value_name = "DURATION", default_value = "500ms", value_parser = duration)]
     pub max_gap: Duration,
 
-    /// Guess up to this many tokens a step from the text so far, and check them all at once. The output is the same
+    /// Guess up to this many tokens a step from the text so far, and check them all at once
     #[arg(long, env = "PLIMSOLL_SPECULATE", value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=32))]
     pub speculate: u8,
 

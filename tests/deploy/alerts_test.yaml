@@ -2,47 +2,55 @@
 rule_files: [../../deploy/chart/files/alerts.yaml]
 
 tests:
-  - name: a scheduler that is down, beside one that drained and another program
+  - name: a scheduler that is down, beside another program
     interval: 1m
     input_series:
-      - { series: 'up{instance="a"}', values: 1 0x10 }
-      - { series: 'plimsoll_draining{instance="a"}', values: 0 stale }
-      - { series: 'up{instance="b"}', values: 1 0x10 }
-      - { series: 'plimsoll_draining{instance="b"}', values: 1 stale }
-      - { series: 'up{instance="c"}', values: 1 0x10 }
+      - { series: 'up{job="plimsoll", instance="a"}', values: 0x10 }
+      - { series: 'up{job="plimsoll", instance="b"}', values: 1x10 }
+      - { series: 'up{job="other"}', values: 0x10 }
     promql_expr_test:
-      - { expr: &firing 'ALERTS{alertstate="firing"}', eval_time: 2m, exp_samples: [] }
+      - { expr: &firing 'ALERTS{alertstate="firing"}', eval_time: 1m, exp_samples: [] }
       - expr: *firing
         eval_time: 10m
         exp_samples:
-          - { labels: 'ALERTS{alertname="PlimsollSchedulerDown", alertstate="firing", severity="critical", instance="a"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollSchedulerDown", alertstate="firing", severity="critical", job="plimsoll", instance="a"}', value: 1 }
 
-  - name: a model with no worker, and a fleet that never had one
+  - name: every scheduler gone
     interval: 1m
     input_series:
-      - { series: 'plimsoll_draining{job="old"}', values: 0x40 }
-      - { series: 'plimsoll_model_workers_ready{job="old", model="lost"}', values: 1 0x40 }
-      - { series: 'plimsoll_model_workers_ready{job="old", model="fine"}', values: 1x40 }
-      - { series: 'plimsoll_draining{job="new"}', values: 0x40 }
-    alert_rule_test:
-      - alertname: PlimsollNoWorker
+      - { series: 'up{job="plimsoll"}', values: 1 stale }
+      - { series: 'up{job="other"}', values: 1x10 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - { labels: 'ALERTS{alertname="PlimsollAbsent", alertstate="firing", severity="critical"}', value: 1 }
+
+  - name: models that lost their workers, and a worker that never loads
+    interval: 1m
+    input_series:
+      - &scraped { series: 'up{job="plimsoll"}', values: 1x40 }
+      - { series: 'plimsoll_model_workers_ready{model="lost"}', values: 1 0x40 }
+      - { series: 'plimsoll_model_workers_ready{model="forgotten"}', values: 1 stale }
+      - { series: 'plimsoll_model_workers_ready{model="fine"}', values: 1x40 }
+      - { series: 'plimsoll_worker_ready{worker="never"}', values: 0x40 }
+      - { series: 'plimsoll_worker_ready{worker="slow"}', values: 0x20 1x20 }
+    promql_expr_test:
+      - expr: *firing
         eval_time: 20m
-        exp_alerts:
-          - &lost
-            exp_labels: { severity: critical, job: old, model: lost }
-            exp_annotations:
-              summary: No worker serves lost.
-              advice: &advice "`plimsoll status` or a worker's log says why. If it has no log, its pod may be waiting for a card."
-      - alertname: PlimsollNoWorker
+        exp_samples:
+          - &lost { labels: 'ALERTS{alertname="PlimsollNoWorker", alertstate="firing", severity="critical", model="lost"}', value: 1 }
+          - { labels: 'ALERTS{alertname="PlimsollNoWorker", alertstate="firing", severity="critical", model="forgotten"}', value: 1 }
+      - expr: *firing
         eval_time: 35m
-        exp_alerts:
+        exp_samples:
           - *lost
-          - exp_labels: { severity: critical, job: new }
-            exp_annotations: { summary: No worker serves any model., advice: *advice }
+          - { labels: 'ALERTS{alertname="PlimsollWorkerNotReady", alertstate="firing", severity="critical", worker="never"}', value: 1 }
 
   - name: failures and overload, beside the mistakes of clients
     interval: 1m
     input_series:
+      - *scraped
       - { series: 'plimsoll_requests_total{outcome="internal"}', values: 0x10 1x30 }
       - { series: 'plimsoll_requests_total{outcome="invalid_field"}', values: 0+9x40 }
       - { series: 'plimsoll_refusals_total{reason="queue_full"}', values: 0+9x15 135x25 }
@@ -59,6 +67,7 @@ tests:
   - name: long waits
     interval: 1m
     input_series:
+      - *scraped
       - { series: 'plimsoll_queue_wait_seconds_bucket{model="slow", le="10"}', values: 0+80x20 }
       - { series: 'plimsoll_queue_wait_seconds_bucket{model="fast", le="10"}', values: 0+95x20 }
       - { series: 'plimsoll_queue_wait_seconds_bucket{model="slow", le="30"}', values: 0+100x20 }
@@ -74,6 +83,7 @@ tests:
   - name: repeated losses, beside one loss and a rollout
     interval: 1m
     input_series:
+      - *scraped
       - { series: 'plimsoll_resumes_total{job="often", cause="worker_lost"}', values: 0+1x30 }
       - { series: 'plimsoll_resumes_total{job="once", cause="worker_lost"}', values: 0x12 50x18 }
       - { series: 'plimsoll_resumes_total{job="once", cause="handed_back"}', values: 0+9x30 }
@@ -86,6 +96,7 @@ tests:
   - name: a worker in trouble, beside a healthy one that two schedulers report
     interval: 1m
     input_series:
+      - *scraped
       - { series: 'plimsoll_kv_cache_available_ratio{worker="ill"}', values: 0.3x20 }
       - { series: 'plimsoll_preemptions_total{worker="ill"}', values: 0+10x20 }
       - { series: 'plimsoll_oom_recoveries_total{worker="ill"}', values: 0+1x20 }

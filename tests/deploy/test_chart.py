@@ -75,7 +75,9 @@ def test_it_is_accepted_under_strict_validation_and_restricted_pod_security(
 ):
     flags = [*flags, f"--namespace={namespace}"]
     kubectl("create", "namespace", namespace)
-    kubectl("label", "namespace", namespace, *(f"pod-security.kubernetes.io/{m}=restricted" for m in ["enforce", "warn"]))
+    kubectl(
+        "label", "namespace", namespace, *(f"pod-security.kubernetes.io/{m}=restricted" for m in ["enforce", "warn"])
+    )
     kubectl("create", "serviceaccount", "default", f"--namespace={namespace}")
 
     objects = render(values, *flags, release=release)
@@ -98,18 +100,33 @@ def test_it_is_accepted_under_strict_validation_and_restricted_pod_security(
 
 def test_each_model_has_its_own_settings_and_only_a_card_asks_for_a_gpu():
     objects = render(EVERYTHING)
-    card, cpu = (of_kind("Deployment", objects)[f"plimsoll-{model['name']}"] for model in EVERYTHING["models"])
+    card, cpu = (of_kind("Deployment", objects)[f"plimsoll-worker-{model['name']}"] for model in EVERYTHING["models"])
     [on_card], [on_cpu] = pod_of(card)["containers"], pod_of(cpu)["containers"]
     assert on_card["image"] == "registry.example.com/ml/plimsoll-worker-cuda:1.10"
     assert on_card["resources"]["limits"] == {"nvidia.com/gpu": 1} and "replicas" not in card["spec"]
     assert on_cpu["image"].endswith("worker-cpu:1.10") and "limits" not in on_cpu["resources"]
     assert cpu["spec"]["replicas"] == 0 and {"--model=/cache/my: model #2", "--quantize=int4"} < set(on_cpu["args"])
-    assert list(of_kind("HorizontalPodAutoscaler", objects)) == ["plimsoll-007"]
+    assert list(of_kind("HorizontalPodAutoscaler", objects)) == ["plimsoll-worker-007"]
+
+
+def test_settings_can_be_taken_away():
+    part = {"limits": {"nvidia.com/mig-1g.10gb": 1}}
+    values = {
+        "models": [{"name": "a", "model": "a/b", "nodeSelector": {}, "resources": part}, {"name": "b", "model": "a/b"}],
+        "worker": {"nodeSelector": {"card": "true"}, "resources": None, "tolerations": None, "podAnnotations": None},
+        "secrets": {"hubToken": None},
+        "dashboard": {"enabled": True, "labels": None},
+    }
+    own, usual = (pod_of(of_kind("Deployment", render(values))[f"plimsoll-worker-{name}"]) for name in "ab")
+    assert "nodeSelector" not in own and own["containers"][0]["resources"] == part
+    assert usual["nodeSelector"] and usual["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 1}}
 
 
 def test_every_selector_finds_one_deployment():
     objects = render(EVERYTHING)
-    pods = {name: each["spec"]["template"]["metadata"]["labels"] for name, each in of_kind("Deployment", objects).items()}
+    pods = {
+        name: each["spec"]["template"]["metadata"]["labels"] for name, each in of_kind("Deployment", objects).items()
+    }
 
     def selected(labels):
         return [name for name, theirs in pods.items() if labels.items() <= theirs.items()]
@@ -135,9 +152,13 @@ def test_every_selector_finds_one_deployment():
         ({"models": [{"name": "Big_One", "model": "a/b"}]}, "name"),
         ({"models": [{"name": "a", "model": "a/b", "device": "gpu"}]}, "device"),
         ({"models": [{"name": "a", "model": "a/b"}] * 2}, "twice"),
-        ({"models": [{"name": "a", "model": "b", "servedName": "a/b", "autoscaling": {"enabled": True}}]}, "servedName"),
+        (
+            {"models": [{"name": "a", "model": "b", "servedName": "a/b", "autoscaling": {"enabled": True}}]},
+            "servedName",
+        ),
         ({"secrets": {"apiKeys": {"value": KEYS}}, "serviceMonitor": {"enabled": True}}, "metricsKey"),
         ({"secrets": {"hubToken": {"value": "a", "existingSecret": "b"}}}, "give one"),
+        ({"secrets": {"hubToken": {"value": "a", "key": "k"}, "workerSecret": {"value": "b", "key": "k"}}}, "key k"),
     ],
 )
 def test_a_wrong_value_is_named(values, complaint):

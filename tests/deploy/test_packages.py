@@ -49,5 +49,8 @@ def test_bash_completes_commands_and_flags(images):
     script = images / "scheduler/usr/local/share/bash-completion/completions/plimsoll"
     for words, expected in [(["doc"], "doctor"), (["serve", "--quan"], "--quantize")]:
         line = f"COMP_WORDS=(plimsoll {' '.join(words)}) COMP_CWORD={len(words)}"
-        assert run("bash", "-c", f"source {script}; {line}; _plimsoll plimsoll {words[-1]}; echo $COMPREPLY") == expected + "\n"
+        assert (
+            run("bash", "-c", f"source {script}; {line}; _plimsoll plimsoll {words[-1]}; echo $COMPREPLY")
+            == expected + "\n"
+        )
     assert all("doctor" in run(BINARY, "completions", shell) for shell in ["zsh", "fish"])

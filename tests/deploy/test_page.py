@@ -57,7 +57,8 @@ def test_it_shows_memory_and_answers_a_prompt_with_nothing_from_elsewhere(browse
         assert page["answer"].get_attribute("textContent")
 
         memory = server.status()["workers"][1]["memory"]
-        share = """const bar = document.querySelectorAll(".bar")[1], width = (node) => node.getBoundingClientRect().width;
+        share = """const bar = document.querySelectorAll(".bar")[1];
+            const width = (node) => node.getBoundingClientRect().width;
             return [...bar.children].slice(0, 3).map(width).reduce((a, b) => a + b) / width(bar)"""
         eventually(lambda: abs(browser.execute_script(share) - memory["used_bytes"] / memory["limit_bytes"]) < 0.01)
         loaded = browser.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")

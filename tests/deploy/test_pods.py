@@ -49,8 +49,8 @@ class Pod:
         return base64.b64decode(of_kind("Secret", self.objects)[name]["data"][key]).decode()
 
     def local(self, text):
-        for mount in self.container["volumeMounts"]:
-            text = re.sub(f"(^|=)({mount['mountPath']})(?=/|$)", rf"\1{self.folder}\2", text)
+        mounts = "|".join(mount["mountPath"] for mount in self.container["volumeMounts"])
+        text = re.sub(f"(^|=)({mounts})(?=/|$)", rf"\1{self.folder}\2", text)
         for name, service in of_kind("Service", self.objects).items():
             if service["spec"].get("clusterIP") == "None":
                 [port] = service["spec"]["ports"]
@@ -96,7 +96,7 @@ def test_the_rendered_containers_pass_their_probes_and_serve(images):
     objects = render(values, f"--values={CHART}/values-cpu.yaml", "--namespace=default")
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
-        scheduler, worker = (Pod(name, objects, images, Path(folder)) for name in ["plimsoll", "plimsoll-tiny"])
+        scheduler, worker = (Pod(name, objects, images, Path(folder)) for name in ["plimsoll", "plimsoll-worker-tiny"])
         shutil.copytree(ROOT / "tests/models/tiny", worker.folder / "cache/tiny")
         with scheduler.start() as front:
             eventually(lambda: scheduler.probes() == [True, False, True], front)

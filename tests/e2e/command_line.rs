@@ -73,6 +73,15 @@ async fn status_and_bench_report_on_the_server() {
     }
     // Three times a warm-up and both workloads.
     assert_eq!(server.metric("plimsoll_generated_tokens_total"), f64::from(3 * (4 + 2 * 128 + 16 * 16)));
+
+    // The long prompt does not fit, so the streams had nothing to wait for.
+    let row: Value =
+        serde_json::from_str(&run(&server, "bench --json --workloads latency --runs 1", "").unwrap())
+            .unwrap();
+    assert!(
+        row["finished"] == 4 && row["longest_gap_seconds"].is_null() && row["first_error"].is_string(),
+        "{row}"
+    );
 }
 
 #[tokio::test]

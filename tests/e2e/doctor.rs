@@ -17,7 +17,10 @@ fn a_sound_card_passes_every_check_that_applies_to_it() {
     let times = |name: &str| checks.iter().filter(|check| check.starts_with(name)).count();
     assert!(passed);
     assert_eq!(["flash attention", "4-bit", "portable"].map(times), [2, 1, 3]);
-    assert_eq!(["card", "sampling", "plan", "out of memory", "memory goes back"].map(times), [2; 5]);
+    assert_eq!(
+        ["card", "sampling", "Llama", "GPT-2", "plan", "out of memory", "memory goes back"].map(times),
+        [2; 7]
+    );
 }
 
 #[test]

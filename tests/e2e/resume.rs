@@ -4,7 +4,7 @@ use std::fs;
 
 use futures::future::try_join_all;
 use plimsoll_proto::v1::{FinishReason, GenerateRequest, generate_response::Event};
-use plimsoll_tests::{Process, Proxy, Server, endless, finish_reading, signal, tiny, tiny_with};
+use plimsoll_tests::{Process, Proxy, Server, endless, eventually, finish_reading, signal, tiny, tiny_with};
 use rustix::process::Signal;
 use tonic::Code;
 
@@ -157,6 +157,11 @@ async fn a_request_that_kills_every_worker_fails_alone() {
         let failure =
             server.generate(GenerateRequest { token_ids: vec![250], ..request("", 1) }).await.unwrap_err();
         assert_failure(&failure, Code::Aborted, "WORKER_LOST");
+        // Until then, the status may be that of a worker which has just died.
+        eventually("the last loss is noticed", async || {
+            (server.metric("plimsoll_worker_restarts_total") >= 4.0).then_some(())
+        })
+        .await;
         server
             .until("the others run again", |status| {
                 status.workers.iter().map(|worker| worker.requests_running).sum::<u32>() == 4

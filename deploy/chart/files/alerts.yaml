@@ -2,25 +2,42 @@
 groups:
   - name: plimsoll
     rules:
+      # These two know a scheduler by its job's name, which the chart's ServiceMonitor provides.
       - alert: PlimsollSchedulerDown
-        expr: up == 0 and last_over_time(plimsoll_draining[1d]) == 0
+        expr: up{job=~".*plimsoll.*"} == 0
         for: 2m
         labels: { severity: critical }
         annotations:
           summary: Scheduler {{ $labels.instance }} cannot be scraped.
           advice: Read its log. If it is running, check the API key that Prometheus sends.
 
+      - alert: PlimsollAbsent
+        expr: absent(up{job=~".*plimsoll.*"})
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Prometheus knows of no scheduler.
+          advice: See whether their pods are running, and whether Prometheus selects the ServiceMonitor.
+
       - alert: PlimsollNoWorker
-        # A scheduler knows of no model until a worker has been ready, and a first load may be slow.
+        # A model is forgotten when its last worker's address is.
         expr: >-
-          max by (namespace, job, model) (plimsoll_model_workers_ready) == 0
-          or max by (namespace, job) (plimsoll_draining offset 30m and plimsoll_draining)
-          unless on (namespace, job) plimsoll_model_workers_ready
+          max by (namespace, job, model) (last_over_time(plimsoll_model_workers_ready[30m])) >= 0
+          unless max by (namespace, job, model) (plimsoll_model_workers_ready) > 0
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: No worker serves {{ or $labels.model "any model" }}.
+          summary: No worker serves {{ $labels.model }}.
           advice: "`plimsoll status` or a worker's log says why. If it has no log, its pod may be waiting for a card."
+
+      - alert: PlimsollWorkerNotReady
+        expr: max by (namespace, job, worker) (plimsoll_worker_ready) == 0
+        # A first load may take this long.
+        for: 30m
+        labels: { severity: critical }
+        annotations:
+          summary: Worker {{ $labels.worker }} has not been ready for half an hour.
+          advice: Read its log for a wrong model name, a missing hub token or a model that does not fit.
 
       - alert: PlimsollRequestsFailing
         expr: >-

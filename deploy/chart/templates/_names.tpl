@@ -3,7 +3,7 @@
 {{- $name := .Release.Name | replace "." "-" }}
 {{- if not (contains "plimsoll" $name) }}{{ $name = printf "%s-plimsoll" $name }}{{ end }}
 {{- if not (regexMatch "^[a-z]" $name) }}{{ $name = printf "p%s" $name }}{{ end }}
-{{- if gt (len $name) 30 }}{{ $name = printf "%s-%s" (trunc 23 $name | trimSuffix "-") (sha256sum $name | trunc 6) }}{{ end }}
+{{- if gt (len $name) 23 }}{{ $name = printf "%s-%s" (trunc 16 $name | trimSuffix "-") (sha256sum $name | trunc 6) }}{{ end }}
 {{- $name }}
 {{- end }}
 
@@ -24,7 +24,7 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
 {{- define "plimsoll.metadata" -}}
-name: {{ prepend (slice . 2) (include "plimsoll.name" (first .)) | join "-" }}
+name: {{ include "plimsoll.name" (first .) }}{{ range slice . 2 }}-worker-{{ . }}{{ end }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels:
   {{- include "plimsoll.labels" . | nindent 2 }}
@@ -32,7 +32,7 @@ labels:
 
 {{/* The name and the key of one of `secrets`, or nothing if it is not set. It takes the root and which one. */}}
 {{- define "plimsoll.secret" -}}
-{{- $secret := get (first .).Values.secrets (last .) }}
+{{- $secret := get (first .).Values.secrets (last .) | default dict }}
 {{- if and $secret.value $secret.existingSecret }}
 {{- fail (printf "secrets.%s has both a value and an existingSecret; give one" (last .)) }}
 {{- else if or $secret.value $secret.existingSecret }}
@@ -45,7 +45,11 @@ labels:
 {{- $all := dict }}
 {{- range .Values.models }}
 {{- if hasKey $all .name }}{{ fail (printf "models has the name %s twice" .name) }}{{ end }}
-{{- $_ := set $all .name (mergeOverwrite (dict "servedName" .name) (deepCopy $.Values.worker) (deepCopy .)) }}
+{{- $model := dict "servedName" .name "resources" dict "tolerations" list "autoscaling" dict }}
+{{- $model = mergeOverwrite $model (deepCopy $.Values.worker) (deepCopy .) }}
+{{- /* A model's own placement replaces the usual one, which a merge could only add to. */}}
+{{- range $name, $value := pick . "nodeSelector" "affinity" }}{{ $_ := set $model $name $value }}{{ end }}
+{{- $_ := set $all .name $model }}
 {{- end }}
 {{- toJson $all }}
 {{- end }}

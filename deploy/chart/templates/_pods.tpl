@@ -43,6 +43,6 @@ securityContext:
 {{/* Pods read variables once, so they restart when the chart's own change. It takes the root, settings and secrets. */}}
 {{- define "plimsoll.podAnnotations" -}}
 {{- $values := list }}
-{{- range slice . 2 }}{{ $values = append $values (get (first $).Values.secrets .).value }}{{ end }}
-{{- merge (dict "checksum/secrets" (toJson $values | sha256sum)) (index . 1).podAnnotations | toJson }}
+{{- range slice . 2 }}{{ $values = append $values (get (first $).Values.secrets . | default dict).value }}{{ end }}
+{{- merge (dict "checksum/secrets" (toJson $values | sha256sum)) ((index . 1).podAnnotations | default dict) | toJson }}
 {{- end }}

@@ -13,7 +13,7 @@ spec:
   scaleTargetRef:
     apiVersion: apps/v1
     kind: Deployment
-    name: {{ include "plimsoll.name" $ }}-{{ $model.name }}
+    name: {{ include "plimsoll.name" $ }}-worker-{{ $model.name }}
   minReplicas: {{ int .minReplicas }}
   maxReplicas: {{ int .maxReplicas }}
   metrics:

@@ -1,6 +1,6 @@
 {{- define "plimsoll.monitoringMetadata" -}}
 {{- $metadata := include "plimsoll.metadata" (list (first .) "monitoring") | fromYaml }}
-{{- merge (dict "labels" (deepCopy (last .).labels)) $metadata | toJson }}
+{{- merge (dict "labels" (deepCopy ((last .).labels | default dict))) $metadata | toJson }}
 {{- end }}
 
 {{- with .Values.serviceMonitor }}
@@ -17,6 +17,8 @@ spec:
   selector:
     matchLabels:
       {{- include "plimsoll.selector" (list $ "scheduler") | nindent 6 }}
+  # So the job is called plimsoll, whatever the release is.
+  jobLabel: app.kubernetes.io/name
   endpoints:
     - port: http
       path: /metrics

@@ -5,7 +5,7 @@
 {{- $workers := list }}
 {{- $startup := 0 }}
 {{- range include "plimsoll.models" . | fromJson }}
-{{- $workers = append $workers (printf "%s-%s.%s.svc:%d" (include "plimsoll.name" $) .name $.Release.Namespace (int .port)) }}
+{{- $workers = append $workers (printf "%s-worker-%s.%s.svc:%d" (include "plimsoll.name" $) .name $.Release.Namespace (int .port)) }}
 {{- $startup = max $startup .startupSeconds }}
 {{- end -}}
 apiVersion: apps/v1

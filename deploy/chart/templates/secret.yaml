@@ -1,6 +1,9 @@
 {{- $data := dict }}
 {{- range .Values.secrets }}
-{{- if .value }}{{ $_ := set $data .key (b64enc .value) }}{{ end }}
+{{- if and . .value }}
+{{- if hasKey $data .key }}{{ fail (printf "two of secrets have the key %s" .key) }}{{ end }}
+{{- $_ := set $data .key (b64enc .value) }}
+{{- end }}
 {{- end }}
 {{- with $data -}}
 apiVersion: v1

@@ -2,7 +2,9 @@
 {{- $own := list $ "worker" .name }}
 {{- $card := hasPrefix "cuda" .device }}
 {{- if $card }}
+{{- if not (contains "nvidia.com/" (toJson .resources)) }}
 {{- $_ := mergeOverwrite .resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- end }}
 {{- $_ := set . "tolerations" (append .tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
 {{- end }}
 ---
@@ -15,6 +17,8 @@ spec:
   replicas: {{ int .replicas }}
   {{- end }}
   progressDeadlineSeconds: {{ add .startupSeconds 600 }}
+  # An old worker stays until caches of DNS have let schedulers find the new one.
+  minReadySeconds: 35
   strategy:
     rollingUpdate: {{ pick . "maxSurge" "maxUnavailable" | toJson }}
   selector:

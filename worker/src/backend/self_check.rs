@@ -63,8 +63,10 @@ pub fn compare(fast: &dyn Backend, portable: &Portable, heads: Heads, packed: bo
         let heads = Heads { query: 2 * heads.group().max(2), kv: 2, dim: heads.dim, window };
         error = error.max(difference(&attention(fast, heads, &STEPS)?, &attention(portable, heads, &STEPS)?));
     }
-    // Floats get a width that fills no vector, and packed weights one that the int4 kernel takes.
-    let packings = [Bits::Four, Bits::Eight].map(|bits| ([19, 40, 128], Some(Packing { bits, group: 32 })));
+    // Floats get a width that fills no vector, and packed weights one that the int4 kernel takes. Only groups of 64
+    // reach the CPU's kernel for bytes.
+    let packings = [(Bits::Four, 32), (Bits::Eight, 32), (Bits::Four, 64), (Bits::Eight, 64)]
+        .map(|(bits, group)| ([19, 40, 128], Some(Packing { bits, group })));
     for (shape, packing) in packings.into_iter().filter(|_| packed).chain([([19, 40, 72], None)]) {
         error = error.max(difference(&products(fast, shape, packing)?, &products(portable, shape, packing)?));
     }

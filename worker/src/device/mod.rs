@@ -199,7 +199,8 @@ impl Device {
     }
 }
 
-fn outside_the_allocator(state: &shim::CardMemory) -> Bytes {
+/// What the context and other processes hold.
+pub fn outside_the_allocator(state: &shim::CardMemory) -> Bytes {
     Bytes(state.total).saturating_sub(Bytes(state.free + state.reserved))
 }
 

@@ -70,7 +70,7 @@ fn sampling(card: Device) -> Result<String> {
         Sampling { top_p: 0.7, ..warm },
         Sampling { min_p: 0.2, ..warm },
     ];
-    let edits = [Edit { token: 7, penalty: 1.5, offset: 9.0 }];
+    let edits = [Edit { token: 7, penalty: 1.5, offset: 2.0 }];
     let draw =
         |(position, sampling)| Draw { edits: &edits, logprobs: Some(3), ..Draw::plain(sampling, position) };
     let draws = Vec::from_iter(kinds.repeat(4).into_iter().enumerate().map(draw));
@@ -78,12 +78,19 @@ fn sampling(card: Device) -> Result<String> {
     let logit = |index: usize| (index * 7919 % 1021) as f32 / 128.0;
     let mut logits = Vec::from_iter((0..draws.len() * VOCABULARY).map(logit));
 
-    let upload = |values: &[f32]| Tensor::f_from_slice(values)?.f_to_device(card);
-    let rows = upload(&logits)?.f_view([-1, VOCABULARY as i64])?.f_to_kind(Kind::Half)?;
-    let picks = card::pick(&rows, &upload(&card::settings(&draws, VOCABULARY))?, &draws)?;
+    let on_card = || {
+        let upload = |values: &[f32]| Tensor::f_from_slice(values)?.f_to_device(card);
+        let rows = upload(&logits)?.f_view([-1, VOCABULARY as i64])?.f_to_kind(Kind::Half)?;
+        card::pick(&rows, &upload(&card::settings(&draws, VOCABULARY))?, &draws)
+    };
+    let picks = on_card()?;
     for ((logits, draw), pick) in logits.chunks_exact_mut(VOCABULARY).zip(&draws).zip(picks) {
-        let [theirs, ours] = [pick, host::pick(logits, draw)].map(|pick| pick.map(|picked| picked.token));
-        ensure!(theirs == ours, "it picks {theirs:?} where the CPU picks {ours:?}, with {:?}", draw.sampling);
+        let [theirs, ours] = [pick, host::pick(logits, draw)]
+            .map(|pick| pick.and_then(|picked| Some((picked.token, picked.scores?.logprob))));
+        let agree = theirs
+            .zip(ours)
+            .is_some_and(|(theirs, ours)| theirs.0 == ours.0 && (theirs.1 - ours.1).abs() < 0.001);
+        ensure!(agree, "it picks {theirs:?} where the CPU picks {ours:?}, with {:?}", draw.sampling);
     }
     Ok(format!("{} draws pick what the CPU picks", draws.len()))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use plimsoll_plan::{options::EngineOptions, units::Bytes};
+use plimsoll_plan::{cost::MemoryPlan, options::EngineOptions, units::Bytes};
 use plimsoll_proto::MAX_LOGPROBS;
 use serde_json::json;
 use tch::{Kind, Tensor};
@@ -16,7 +16,10 @@ use tokio::sync::mpsc::Receiver;
 use super::{Report, write_random_model};
 use crate::{
     Error,
-    device::{Device, shim},
+    device::{
+        Device, outside_the_allocator,
+        shim::{self, CardMemory},
+    },
     engine::{
         Client, Engine, Event, Lease,
         job::{Job, Progress},
@@ -28,8 +31,8 @@ use crate::{
 const VOCABULARY: usize = 32_000;
 const CONTEXT: usize = 4096;
 const IDLE: Duration = Duration::from_secs(3600);
-/// What libtorch may keep for cuBLAS, which it never frees.
-const KEPT: Bytes = Bytes::mib(128);
+/// A few small tensors, which libtorch may make once and keep.
+const KEPT: Bytes = Bytes::mib(2);
 
 pub fn check(device: Device, mut options: EngineOptions, report: &mut Report) -> Result<()> {
     (options.idle_unload, options.max_gap) = (Some(IDLE), IDLE);
@@ -47,7 +50,11 @@ struct Patient {
     engine: Engine,
     device: Device,
     backend: String,
-    planned: Bytes,
+    plan: MemoryPlan,
+    /// What the start-up probe added to the plan.
+    surplus: Bytes,
+    /// Before the model was loaded.
+    empty: CardMemory,
     _folder: tempfile::TempDir,
 }
 
@@ -65,15 +72,13 @@ impl Patient {
             "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
         });
         write_random_model(&config, folder.path())?;
+        device.release_cached()?;
+        let empty = shim::card_memory()?;
         let runner = start::load(device, folder.path(), &options.plan)?;
-        let (device, backend, planned) = (runner.device.clone(), runner.backend_name(), runner.plan.peak());
-        Ok(Self {
-            engine: Engine::new(runner, options, Instant::now())?,
-            device,
-            backend,
-            planned,
-            _folder: folder,
-        })
+        let (device, backend) = (runner.device.clone(), runner.backend_name());
+        let (plan, surplus) = (runner.plan.clone(), runner.target.surplus);
+        let engine = Engine::new(runner, options, Instant::now())?;
+        Ok(Self { engine, device, backend, plan, surplus, empty, _folder: folder })
     }
 
     fn begin(&mut self, jobs: impl IntoIterator<Item = Job>) -> Result<Vec<Receiver<Event>>> {
@@ -113,10 +118,16 @@ impl Patient {
         let prompts = iter::repeat_n(20, 15).chain([CONTEXT - 8]);
         self.run(prompts.enumerate().map(|(seed, prompt)| costly(job(seed, prompt, 8))))?;
         self.engine.turn([], Instant::now())?;
-        let (state, Self { planned, backend, .. }) = (self.engine.report(), &self);
-        let (peak, failures) = (state.usage.peak, state.counters.oom_recoveries);
-        let found = format!("16 streams on backend {backend} peaked at {peak}, against {planned} planned");
-        ensure!(peak <= *planned && failures == 0, "{found}, with {failures} failed allocations");
+        let (state, Self { plan, backend, surplus, .. }) = (self.engine.report(), &self);
+        // The worker's own peak takes the context as fixed, but the driver loads kernels as they are needed.
+        let [before, after] = [&self.empty, &shim::card_memory()?].map(outside_the_allocator);
+        let (peak, planned) = (state.usage.peak + after.saturating_sub(before), plan.peak());
+        let found = format!(
+            "16 streams on backend {backend} peaked at {peak}, against {planned} planned, of which the probe added \
+             {surplus}; the context and other processes went from {before} to {after}"
+        );
+        let failures = state.counters.oom_recoveries;
+        ensure!(peak <= planned && failures == 0, "{found}; {failures} allocations failed");
         Ok(found)
     }
 
@@ -149,21 +160,20 @@ impl Patient {
     }
 
     fn gives_memory_back(&mut self) -> Result<String> {
-        self.device.release_cached()?;
         self.run([job(200, 1000, 4)])?;
+        self.device.release_cached()?;
         let (state, busy) = (self.engine.report(), shim::card_memory()?);
         for later in [Duration::ZERO, 2 * IDLE] {
             self.engine.turn([], Instant::now() + later)?;
         }
         let idle = shim::card_memory()?;
-        let (returned, kept) = (Bytes(idle.free.saturating_sub(busy.free)), Bytes(idle.reserved));
-        let held = state.weights + state.kv_cache;
+        let (returned, held) = (Bytes(idle.free.saturating_sub(busy.free)), state.weights + state.kv_cache);
+        let kept = Bytes(idle.allocated.saturating_sub(self.empty.allocated));
         let found =
-            format!("the driver got {returned} back, for {held} of weights and cache; libtorch keeps {kept}");
-        ensure!(
-            returned * 2 >= held && kept <= KEPT,
-            "{found}; if another process uses the card, try without it"
-        );
+            format!("the driver got {returned} back, for {held} of weights and cache; tensors keep {kept}");
+        ensure!(kept <= KEPT, found);
+        // The driver counts in pages of up to 20 MiB.
+        ensure!(returned * 2 >= held, "{found}; if another process uses the card, try without it");
         Ok(found)
     }
 }

@@ -3,6 +3,7 @@
 mod kernels;
 mod memory;
 mod model;
+mod passes;
 
 use std::io::Write;
 
@@ -25,6 +26,7 @@ pub fn examine(choice: DeviceChoice, options: EngineOptions, out: &mut dyn Write
     report.note("card", card)?;
     if let Some((device, capability)) = opened {
         kernels::check(device.torch(), capability, &mut report)?;
+        passes::check(&device, &options, &mut report)?;
         memory::check(device, options, &mut report)?;
     }
     Ok(report.all_passed)

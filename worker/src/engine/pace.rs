@@ -8,6 +8,8 @@ use plimsoll_plan::units::Tokens;
 const AIM: f64 = 0.75;
 /// Prompts get this many tokens however slow a step is.
 const LEAST_FOR_PROMPTS: Tokens = Tokens(8);
+/// What a token is taken to cost until a step has been timed.
+const UNTIMED_TOKEN: Duration = Duration::from_millis(10);
 
 pub struct Pace {
     max_gap: Duration,
@@ -19,7 +21,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(max_gap: Duration) -> Self {
-        Self { max_gap, tokens: Tokens(usize::MAX), running: None }
+        Self { max_gap, tokens: Tokens(max_gap.div_duration_f64(UNTIMED_TOKEN) as usize), running: None }
     }
 
     pub fn limit(&self, planned: Tokens, decoding: usize) -> Tokens {

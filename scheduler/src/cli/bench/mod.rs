@@ -30,7 +30,9 @@ pub struct Bench {
     )]
     workloads: Vec<Workload>,
 
-    /// Measure these OpenAI-compatible servers side by side, in place of --grpc-addr. Ratios are to the last
+    /// Measure these OpenAI-compatible servers side by side, in place of --grpc-addr. Ratios are to the last, and all
+    /// are sent --api-key
+    #[arg(conflicts_with = "tls_ca")]
     #[arg(long, env = "PLIMSOLL_OPENAI", value_name = "URL,...", value_delimiter = ',')]
     openai: Vec<String>,
 
@@ -50,7 +52,7 @@ pub struct Bench {
     connection: Connection,
 }
 
-/// Times are in seconds.
+/// Times are in seconds. One that could not be measured is NaN, which JSON has as null.
 #[derive(Clone, Default, Serialize)]
 struct Measurement {
     workload: String,
@@ -103,29 +105,20 @@ impl Bench {
 
     fn report(&self, rows: &[Measurement]) -> Result<()> {
         for row in rows {
-            let Measurement {
-                workload,
-                server,
-                requests,
-                finished,
-                seconds,
-                output_tokens_per_second: speed,
-                ..
-            } = row;
-            let ratio = rows
-                .last()
-                .map(|last| speed / last.output_tokens_per_second)
-                .filter(|ratio| ratio.is_finite());
-            let (ratio, finished) = (
-                ratio.map_or("-".to_owned(), |ratio| format!("{ratio:.2}")),
-                format!("{finished}/{requests}"),
-            );
-            let (first, gap) = (row.first_token_seconds, row.longest_gap_seconds);
+            let Measurement { workload, server, requests, finished, output_tokens_per_second: speed, .. } =
+                row;
+            let shown = |value: f64, digits| {
+                if value.is_finite() { format!("{value:.digits$}") } else { "-".to_owned() }
+            };
+            let ratio = shown(speed / rows.last().unwrap_or(row).output_tokens_per_second, 2);
+            let (finished, seconds, speed) =
+                (format!("{finished}/{requests}"), shown(row.seconds, 2), shown(*speed, 1));
+            let [first, gap] = [row.first_token_seconds, row.longest_gap_seconds].map(|time| shown(time, 3));
             let error = row.first_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
             client::print(&match self.json {
                 true => serde_json::to_string(row)? + "\n",
                 false => format!(
-                    "{workload:<8}  {finished:>8}  {seconds:>7.2}  {speed:>15.1}  {ratio:>5}  {first:>9.3} s  {gap:>9.3} s  {server}{error}\n"
+                    "{workload:<8}  {finished:>8}  {seconds:>7}  {speed:>15}  {ratio:>5}  {first:>9} s  {gap:>9} s  {server}{error}\n"
                 ),
             })?;
         }
@@ -159,9 +152,11 @@ async fn measure(target: &Target, model: &str, load: &Load) -> Measurement {
         seconds,
         output_tokens_per_second: finished().map(|(tokens, _)| *tokens).sum::<i32>() as f64 / seconds,
         first_token_seconds: median(finished().filter_map(|(_, waits)| waits.first().copied())),
+        // With a request missing, the others did not bear the load.
         longest_gap_seconds: finished()
+            .filter(|_| outcomes.iter().all(Result::is_ok))
             .flat_map(|(_, waits)| waits.iter().skip(1).copied())
-            .fold(0.0, f64::max),
+            .fold(f64::NAN, f64::max),
         first_error: outcomes.iter().find_map(|outcome| Some(format!("{:#}", outcome.as_ref().err()?))),
     }
 }
@@ -180,8 +175,8 @@ fn medians(workload: String, runs: &[Measurement]) -> Measurement {
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
+    let mut values: Vec<_> = values.filter(|value| !value.is_nan()).collect();
     values.sort_by(f64::total_cmp);
-    let at = |index: usize| values.get(index).copied().unwrap_or_default();
+    let at = |index: usize| values.get(index).copied().unwrap_or(f64::NAN);
     f64::midpoint(at(values.len().saturating_sub(1) / 2), at(values.len() / 2))
 }

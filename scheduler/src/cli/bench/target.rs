@@ -1,5 +1,7 @@
 //! A server to measure: Plimsoll over gRPC, or any with OpenAI's completions.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use plimsoll_net::Secret;
 use plimsoll_proto::v1::GenerateRequest;
@@ -7,6 +9,9 @@ use serde_json::{Value, json};
 
 use super::workload::Prompt;
 use crate::cli::client::{self, Client};
+
+/// A request fails if its server says nothing for this long.
+const SILENCE: Duration = Duration::from_secs(600);
 
 pub enum Target {
     Grpc(Client),
@@ -21,7 +26,8 @@ impl Target {
         let has_path =
             base.parse::<reqwest::Url>().with_context(|| format!("{address:?} is not a URL"))?.path() != "/";
         // A proxy's time is not the server's. Some servers close a connection after each stream without saying so.
-        let client = reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build()?;
+        let client =
+            reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).read_timeout(SILENCE).build()?;
         Ok(Self::OpenAi { client, base: if has_path { base } else { base + "/v1" }, key })
     }
 
@@ -91,7 +97,7 @@ async fn read_events(mut response: reqwest::Response, mut arrived: impl FnMut())
     if !response.status().is_success() {
         bail!("{}: {}", response.status(), shown(&response.text().await?));
     }
-    let (mut unread, mut generated) = (Vec::new(), 0);
+    let (mut unread, mut generated, mut has_begun) = (Vec::new(), None, false);
     while let Some(chunk) = response.chunk().await? {
         unread.extend(chunk);
         while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
@@ -100,11 +106,15 @@ async fn read_events(mut response: reqwest::Response, mut arrived: impl FnMut())
                 continue;
             };
             ensure!(event["error"].is_null(), "{}", shown(&event["error"].to_string()));
-            if !event["choices"][0].is_null() {
+            // Some servers open with an empty piece before they have computed anything.
+            let choice = &event["choices"][0];
+            has_begun |= choice["text"].as_str().is_some_and(|text| !text.is_empty())
+                || choice["finish_reason"].is_string();
+            if has_begun && !choice.is_null() {
                 arrived();
             }
-            generated = event["usage"]["completion_tokens"].as_u64().unwrap_or(generated);
+            generated = event["usage"]["completion_tokens"].as_u64().or(generated);
         }
     }
-    Ok(generated)
+    generated.context("it did not say how many tokens it generated")
 }
