@@ -3,7 +3,7 @@
 
 The text is cut into chunks of 512 tokens, and the second half of each is scored.
 
-Usage: perplexity.py BASE_URL TOKENIZER_JSON TEXT_FILE CHUNKS    (needs: pip install tokenizers)
+Usage: perplexity.py BASE_URL TOKENIZER_JSON TEXT_FILE CHUNKS    (needs: pip install 'tokenizers<1')
 """
 
 import json
