@@ -84,7 +84,7 @@ def deep_png(image: Image.Image, colour_type: int) -> bytes:
 
 def with_late_exif(data: bytes) -> bytes:
     """Some writers put the chunk after the pixels, and begin it as a JPEG's segment begins."""
-    body = b"eXIf" + turned(6).tobytes()
+    body: bytes = b"eXIf" + turned(6).tobytes()
     return data[:-12] + struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) + data[-12:]
 
 
