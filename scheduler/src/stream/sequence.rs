@@ -15,7 +15,7 @@ use tokio::time::{self, Instant};
 
 use super::Relay;
 use crate::{
-    admission::{Demand, LeaseId, Placement},
+    admission::{Demand, LeaseId, Placement, WorkerId},
     fleet::{Link, Progress, TokenStream},
     gate::Ticket,
     measures::Resume,
@@ -23,6 +23,8 @@ use crate::{
 
 /// The pause after a worker hands a request back without having moved it on.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// A dead worker's last reports can draw a sequence back to it. For this long, that is not another loss.
+const SAME_LOSS: Duration = Duration::from_secs(1);
 
 /// Dropping it ends its ticket and its call to the worker, which frees its memory.
 pub struct Sequence<'a> {
@@ -40,6 +42,10 @@ pub struct Sequence<'a> {
     call: Option<Call>,
     /// The lost workers that count against it.
     losses: u32,
+    /// The worker that it was last placed on.
+    worker: Option<WorkerId>,
+    /// Those that it has just lost.
+    lost: Vec<(Option<WorkerId>, Instant)>,
     on_probation: bool,
     /// How long it waited for its first worker.
     pub queued: Duration,
@@ -66,6 +72,8 @@ impl<'a> Sequence<'a> {
             generated,
             call,
             losses,
+            worker: None,
+            lost: Vec::new(),
             on_probation,
             queued,
         }
@@ -145,6 +153,11 @@ impl<'a> Sequence<'a> {
         if !matches!(failure, Failure::WorkerLost(_)) {
             return Err(failure);
         }
+        self.lost.retain(|(_, when)| when.elapsed() < SAME_LOSS);
+        if self.lost.iter().any(|(worker, _)| *worker == self.worker) {
+            return Ok(());
+        }
+        self.lost.push((self.worker, Instant::now()));
         self.losses += u32::from(!self.ticket.lost());
         self.on_probation = was_fruitless;
         if self.losses > self.relay.rules.max_replays { Err(failure) } else { Ok(()) }
@@ -171,6 +184,7 @@ impl<'a> Sequence<'a> {
             let waiting = self.relay.record.waiting();
             let placement = self.ticket.placed().await?;
             drop(waiting);
+            self.worker = Some(placement.worker);
             if let Some(link) = self.relay.fleet.link(placement.worker) {
                 match self.call(link, placement).await {
                     Ok(()) if self.call.is_some() => return Ok(()),
