@@ -129,6 +129,8 @@ fn run(args: Args) -> Result<()> {
 
     // The network needs little, and the cores belong to the step loop.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    // It ends with the process. Shutting it down would cancel work for requests, and they would be told that they failed.
+    let runtime = std::mem::ManuallyDrop::new(runtime);
     let _context = runtime.enter();
     traces::start("plimsoll-worker").map_err(|error| anyhow!("cannot send traces: {error}"))?;
     let secret = Secret::from_flag("--worker-secret", args.worker_secret.as_deref())?;
