@@ -52,6 +52,9 @@ need = command -v $(1) >/dev/null || { echo "error: $(2) is needed: $(3)" >&2; e
 NEXTEST := RUSTC_WRAPPER="$(CURDIR)/scripts/rustc-for-tests" cargo nextest run $(CARGO_FLAGS)
 PYTEST := "$(CACHE)/clients/bin/python" -B -m pytest
 
+LLAMA_CPP_VERSION := 0.3.38
+LLAMA_CPP := $(CACHE)/llama.cpp-$(LLAMA_CPP_VERSION)
+
 RELEASED_COMMIT := 9e6539a
 RELEASED_BUILD := $(CACHE)/released-$(RELEASED_COMMIT)
 
@@ -62,7 +65,7 @@ CUDA_HEADERS := $(CACHE)/cuda-headers-$(TORCH_VERSION)
 
 .PHONY: build serve install install-scheduler dist card-kit baseline clippy references
 .PHONY: test test-full test-cuda test-deploy test-cargo test-released soak chaos fuzz benches small-card image-card
-.PHONY: real-models clients nextest libtorch libtorch-cuda cuda-headers
+.PHONY: real-models clients nextest libtorch libtorch-cuda cuda-headers llama-cpp
 
 build: libtorch
 	cargo build $(CARGO_FLAGS) --bins
@@ -89,8 +92,8 @@ card-kit:
 # Tests run side by side, so an OpenMP thread that spins while it waits would take another's core.
 test test-cuda: export OMP_WAIT_POLICY := passive
 
-test: nextest build clients
-	$(NEXTEST)
+test: nextest build clients llama-cpp
+	LLAMA_CPP="$(LLAMA_CPP)" $(NEXTEST)
 	$(PYTEST) tests/clients tests/released
 
 # crates/testing reads FULL_TESTS.
@@ -154,16 +157,22 @@ clippy: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets --features plimsoll-fuzz/driver -- --deny warnings
 	cargo clippy $(CARGO_FLAGS) --test null_card --test nvrtc -- --deny warnings
 
-references:
+llama-cpp:
+	@scripts/fetch-llama-cpp "$(LLAMA_CPP)" $(LLAMA_CPP_VERSION)
+
+references: llama-cpp
 	python3 -m venv "$(CACHE)/references"
 	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1 \
-		torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2
+		torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2 \
+		loguru omegaconf psutil pulp pydantic rich scipy sentencepiece
 	"$(CACHE)/references/bin/pip" install --quiet --no-deps -r tests/references/requirements.txt
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
 	"$(CACHE)/references/bin/python" tests/references/make_smollm2.py
 	"$(CACHE)/references/bin/python" tests/references/make_architectures.py
 	"$(CACHE)/references/bin/python" tests/references/make_quantized.py
 	"$(CACHE)/references/bin/python" tests/references/make_families.py
+	"$(CACHE)/references/bin/python" tests/references/make_scaled.py
+	PYTHONPATH="$(LLAMA_CPP):$(LLAMA_CPP)/gguf-py" "$(CACHE)/references/bin/python" tests/references/make_gguf.py
 	"$(CACHE)/references/bin/python" tests/references/make_images.py
 	"$(CACHE)/references/bin/python" tests/references/make_tiles.py
 	"$(CACHE)/references/bin/python" tests/references/make_vision.py

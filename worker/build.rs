@@ -22,7 +22,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .cpp(true)
         .std("c++20")
         .opt_level(1)
-        .flag("-fopenmp")
         .flag("-isystem")
         .flag(root.join("include"))
         .files(SOURCES)

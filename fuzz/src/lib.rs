@@ -2,6 +2,7 @@
 //! breaks a property. `make fuzz` searches for such bytes, and `make test` replays `seeds/`.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod gguf;
 mod images;
 mod json;
 mod safetensors;
@@ -10,7 +11,8 @@ mod tool_calls;
 pub type Target = fn(&[u8]);
 
 /// Each target has the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Target); 4] = [
+pub const TARGETS: [(&str, Target); 5] = [
+    ("gguf", gguf::check),
     ("images", images::check),
     ("json", json::check),
     ("safetensors", safetensors::check),

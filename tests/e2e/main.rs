@@ -13,6 +13,7 @@ mod end_tokens;
 mod endpoints;
 mod fairness;
 mod families;
+mod gguf;
 mod gpt2;
 mod host_budget;
 mod host_memory;

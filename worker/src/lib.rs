@@ -12,6 +12,7 @@ pub mod memory;
 pub mod process;
 pub mod service;
 pub mod summary;
+pub mod threads;
 pub mod weights;
 
 mod error;

@@ -10,11 +10,15 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Parser;
-use plimsoll_model::{headers::Headers, text::TextFiles};
+use plimsoll_hub::Source;
+use plimsoll_model::{ModelError, headers::Headers, text::TextFiles};
 use plimsoll_net::{Port, Secret};
-use plimsoll_plan::options::{ModelOptions, PlanOptions};
+use plimsoll_plan::{
+    judge_choices,
+    options::{ModelOptions, PlanOptions},
+};
 use plimsoll_telemetry::traces;
 use plimsoll_worker::{
     Error,
@@ -78,9 +82,10 @@ fn open_device(args: &Args) -> Result<Device> {
 fn check(args: &Args) -> Result<()> {
     let model = args.model.as_ref().context("--model is required")?;
     let mut device = open_device(args)?;
-    let config = plimsoll_hub::locate_config(&model.model, model.revision());
-    let folder = process::runtime()?.block_on(config)?;
-    start::check_fit(&mut device, &folder, &args.engine.plan)
+    let options = &args.engine.plan;
+    let mut source = Source::new(&model.model, model.revision())?;
+    let path = process::runtime()?.block_on(fetch_config(&mut source, &mut device, options))?;
+    start::check_fit(&mut device, &path, options)
 }
 
 fn serve(args: &Args) -> Result<()> {
@@ -104,9 +109,9 @@ fn serve(args: &Args) -> Result<()> {
         loaded, port, secret, timeouts,
     )?);
 
-    let folder = runtime.block_on(fetch(model, &mut device, &args.engine.plan))?;
-    let text = TextFiles::read(&folder)?;
-    let runner = start::load(device, &folder, &args.engine.plan)?;
+    let path = runtime.block_on(fetch(model, &mut device, &args.engine.plan))?;
+    let text = TextFiles::read(&path)?;
+    let runner = start::load(device, &path, &args.engine.plan)?;
     summary::log(model.name(), &runner, &args.engine.plan);
 
     let identity = Identity::new(model.name(), text, &runner);
@@ -147,16 +152,31 @@ async fn listen(args: &Args, has_secret: bool) -> Result<Port> {
     Ok(port)
 }
 
-/// Returns the model's folder. Weights that cannot fit are not downloaded.
+/// Returns the model's folder or file. Weights that cannot fit are not downloaded.
 async fn fetch(
     model: &ModelOptions,
     device: &mut Device,
     options: &PlanOptions,
 ) -> Result<PathBuf> {
-    let mut source = plimsoll_hub::Source::new(&model.model, model.revision())?;
-    let folder = source.fetch_config().await?;
-    if !Headers::are_in(&folder) {
-        start::check_fit(device, &folder, options)?;
+    let mut source = Source::new(&model.model, model.revision())?;
+    let path = fetch_config(&mut source, device, options).await?;
+    if !Headers::are_in(&path) {
+        start::check_fit(device, &path, options)?;
     }
     Ok(source.fetch_all().await?)
+}
+
+/// If there are GGUF files to choose from, the error says which would fit the device.
+async fn fetch_config(
+    source: &mut Source,
+    device: &mut Device,
+    options: &PlanOptions,
+) -> Result<PathBuf> {
+    match source.fetch_config().await {
+        Err(ModelError::NoChoice(mut choices)) => {
+            judge_choices(&mut choices, device.processor, device.memory()?, options);
+            bail!("{choices}")
+        }
+        fetched => Ok(fetched?),
+    }
 }

@@ -21,7 +21,7 @@ use crate::{
     retry::{Failure, Retries},
 };
 
-const PARALLEL_DOWNLOADS: usize = 8;
+pub(crate) const PARALLEL_DOWNLOADS: usize = 8;
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Downloader<'a> {
@@ -60,7 +60,7 @@ impl Downloader<'_> {
             .await
     }
 
-    async fn describe(&self, name: String) -> Result<RemoteFile, String> {
+    pub async fn describe(&self, name: String) -> Result<RemoteFile, String> {
         let mut retries = self.metadata_retries;
         loop {
             let failure = match self.client.describe(self.commit, &name).await {

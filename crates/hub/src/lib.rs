@@ -1,8 +1,10 @@
-//! Finding a model: a local folder, or a Hugging Face snapshot in the cache that Python shares.
+//! Finding a model: a local folder or GGUF file, or a Hugging Face snapshot in the cache that Python shares.
 
 mod cache;
 mod client;
 mod download;
+mod gguf;
+mod local;
 mod progress;
 mod retry;
 mod settings;
@@ -15,15 +17,9 @@ use plimsoll_model::ModelError;
 pub use crate::settings::Settings;
 use crate::snapshot::{Files, Snapshot};
 
-/// Returns the folder that holds the model's files, after downloading those that are missing.
+/// Returns the model's folder or GGUF file, after downloading what is missing.
 pub async fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
     Source::new(model, revision)?.fetch_all().await
-}
-
-/// Returns a folder that holds at least the model's `config.json` and its quantisation settings. It
-/// downloads nothing else.
-pub async fn locate_config(model: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
-    Source::new(model, revision)?.fetch_config().await
 }
 
 /// Where a model's files come from. A caller that needs the config first and the weights later
@@ -31,28 +27,39 @@ pub async fn locate_config(model: &str, revision: Option<&str>) -> Result<PathBu
 pub struct Source(Location);
 
 enum Location {
-    Folder(PathBuf),
+    Local {
+        name: String,
+        path: PathBuf,
+        tag: Option<String>,
+    },
     Hub(Box<Snapshot>),
 }
 
 impl Source {
-    /// `model` is a folder, or the id of a model on the hub that the environment describes.
+    /// `model` is a GGUF file, a folder, or the id of a model on the hub that the environment
+    /// describes. A folder or an id may end in a colon and the tag of a GGUF file.
     pub fn new(model: &str, revision: Option<&str>) -> Result<Self, ModelError> {
-        let path = match (model.strip_prefix("~/"), env::home_dir()) {
-            (Some(rest), Some(home)) => home.join(rest),
-            _ => PathBuf::from(model),
+        let (name, tag) = if local_path(model).exists() {
+            (model, None)
+        } else {
+            split_tag(model)
         };
-        if path.is_dir() {
+        let path = local_path(name);
+        if path.exists() {
             if revision.is_some() {
-                let problem = "--revision is for Hugging Face models, and this is a folder";
+                let problem =
+                    "--revision is for Hugging Face models, and this is a folder or a file";
                 return Err(source_error(model, problem));
             }
-            return Ok(Self(Location::Folder(path)));
+            return Ok(Self(Location::Local {
+                name: name.to_owned(),
+                path,
+                tag: tag.map(str::to_owned),
+            }));
         }
-        if path.exists() {
-            let problem =
-                "this is a file; give the folder that holds config.json and the safetensors files";
-            return Err(source_error(model, problem));
+        // The name of a repository may end in ".gguf" too.
+        if name.ends_with(".gguf") && name.split('/').count() != 2 {
+            return Err(source_error(model, "there is no such file"));
         }
         let settings = Settings::read(|name| env::var(name).ok())
             .map_err(|problem| source_error(model, problem))?;
@@ -65,7 +72,8 @@ impl Source {
         revision: Option<&str>,
         settings: Settings,
     ) -> Result<Self, ModelError> {
-        if !is_hub_id(model) {
+        let (id, tag) = split_tag(model);
+        if !is_hub_id(id) {
             let problem = "there is no such folder, and a Hugging Face id has the form owner/name";
             return Err(source_error(model, problem));
         }
@@ -74,11 +82,13 @@ impl Source {
             let problem = format!("--revision {revision:?} is not a branch, a tag or a commit");
             return Err(source_error(model, problem));
         }
-        let snapshot = Snapshot::new(model, revision, settings);
+        let snapshot = Snapshot::new(id, tag, revision, settings);
         Ok(Self(Location::Hub(Box::new(snapshot))))
     }
 
-    /// Does what [`locate_config`] does.
+    /// Returns enough to plan with, and downloads nothing else: a folder with at least `config.json`
+    /// and any quantisation settings, or a file with at least a GGUF header. That file lasts only as
+    /// long as the `Source` does.
     pub async fn fetch_config(&mut self) -> Result<PathBuf, ModelError> {
         self.fetch(Files::Config).await
     }
@@ -90,9 +100,23 @@ impl Source {
 
     async fn fetch(&mut self, wanted: Files) -> Result<PathBuf, ModelError> {
         match &mut self.0 {
-            Location::Folder(folder) => Ok(folder.clone()),
+            Location::Local { name, path, tag } => local::find(name, path, tag.as_deref()),
             Location::Hub(snapshot) => snapshot.fetch(wanted).await,
         }
+    }
+}
+
+fn local_path(model: &str) -> PathBuf {
+    match (model.strip_prefix("~/"), env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => PathBuf::from(model),
+    }
+}
+
+fn split_tag(model: &str) -> (&str, Option<&str>) {
+    match model.rsplit_once(':') {
+        Some((name, tag)) if !tag.is_empty() => (name, Some(tag)),
+        _ => (model, None),
     }
 }
 

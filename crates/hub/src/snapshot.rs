@@ -1,16 +1,25 @@
 //! Chooses the files of a model to download, and falls back on the cache when that fails.
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use plimsoll_model::{
-    ModelError, config::QUANTIZATION_FILES, headers::Headers, preprocessor, text, weight_files,
+    ModelError,
+    config::QUANTIZATION_FILES,
+    gguf::{Choices, Variant},
+    headers::Headers,
+    preprocessor, text, weight_files,
 };
+use tempfile::TempDir;
 
 use crate::{
     Settings,
-    cache::Cache,
+    cache::{self, Cache},
     client::{Client, Listing},
     download::Downloader,
+    local,
     retry::Retries,
     source_error,
 };
@@ -24,29 +33,40 @@ pub(crate) enum Files {
     All,
 }
 
+enum Outcome {
+    Found(PathBuf),
+    NoChoice(Box<Choices>),
+}
+
 /// One revision of a model on the hub.
 pub(crate) struct Snapshot {
     model: String,
+    /// It picks one of the repository's GGUF files.
+    tag: Option<String>,
     revision: String,
     settings: Settings,
     cache: Cache,
     /// What the hub said when it was last asked for the listing.
     listing: Option<Result<Listing, String>>,
+    /// The headers of GGUF files are kept here, so that the cache has only whole files.
+    scratch: OnceLock<TempDir>,
 }
 
 impl Snapshot {
-    pub fn new(model: &str, revision: &str, settings: Settings) -> Self {
+    pub fn new(model: &str, tag: Option<&str>, revision: &str, settings: Settings) -> Self {
         Self {
             model: model.to_owned(),
+            tag: tag.map(str::to_owned),
             revision: revision.to_owned(),
             cache: Cache::new(&settings.cache, model),
             settings,
             listing: None,
+            scratch: OnceLock::new(),
         }
     }
 
-    /// Returns the folder of the revision's latest commit. If that cannot be had, for whatever
-    /// reason, a cached copy is used.
+    /// Returns the folder or the GGUF file of the revision's latest commit. If that cannot be had,
+    /// for whatever reason, a cached copy is used.
     pub async fn fetch(&mut self, wanted: Files) -> Result<PathBuf, ModelError> {
         let cached = self.find_in_cache(wanted);
         if self.settings.is_offline {
@@ -57,7 +77,8 @@ impl Snapshot {
             return cached.ok_or_else(|| source_error(&self.model, problem));
         }
         let problem = match self.download(wanted, cached.is_some()).await {
-            Ok(folder) => return Ok(folder),
+            Ok(Outcome::Found(path)) => return Ok(path),
+            Ok(Outcome::NoChoice(choices)) => return Err(ModelError::NoChoice(choices)),
             Err(problem) => problem,
         };
         let Some(folder) = cached else {
@@ -72,12 +93,16 @@ impl Snapshot {
     /// The weights are downloaded last, so a snapshot that has them has the other files too.
     fn find_in_cache(&self, wanted: Files) -> Option<PathBuf> {
         let folder = self.cache.snapshot(&self.cache.read_ref(&self.revision)?);
+        let found = local::find(&self.model, &folder, self.tag.as_deref()).ok()?;
+        if found != folder {
+            return Headers::are_in(&found).then_some(found);
+        }
         let has_weights_if_wanted = wanted == Files::Config || Headers::are_in(&folder);
         (folder.join(CONFIG).exists() && has_weights_if_wanted).then_some(folder)
     }
 
     /// With a cached copy to fall back on, start-up does not wait for a hub that is in trouble.
-    async fn download(&mut self, wanted: Files, has_cached_copy: bool) -> Result<PathBuf, String> {
+    async fn download(&mut self, wanted: Files, has_cached_copy: bool) -> Result<Outcome, String> {
         let client = Client::new(&self.model, &self.settings)?;
         let download_retries = Retries::new(self.settings.first_backoff);
         let metadata_retries = if has_cached_copy {
@@ -101,10 +126,59 @@ impl Snapshot {
             metadata_retries,
             download_retries,
         };
+        match local::gguf_variants(&listing.files, self.tag.as_deref()) {
+            Some(variants) => self.download_gguf(&downloader, variants, wanted).await,
+            None => {
+                let folder = self.download_folder(&downloader, &listing, wanted).await;
+                folder.map(Outcome::Found)
+            }
+        }
+    }
+
+    async fn download_gguf(
+        &self,
+        downloader: &Downloader<'_>,
+        mut variants: Vec<Variant>,
+        wanted: Files,
+    ) -> Result<Outcome, String> {
+        variants.retain(|variant| cache::is_plain_path(&variant.files[0]));
+        let tag = self.tag.as_deref();
+        let Some(variant) = Variant::choose(&variants, tag) else {
+            let choices = downloader.choices(&self.model, tag, variants, self.scratch()?);
+            return Ok(Outcome::NoChoice(Box::new(choices.await)));
+        };
+        let path = self
+            .cache
+            .snapshot(downloader.commit)
+            .join(&variant.files[0]);
+        if wanted == Files::All {
+            downloader.download(variant.files.clone()).await?;
+            self.move_ref(downloader.commit);
+        } else if !Headers::are_in(&path) {
+            let header = downloader.download_headers(variant, self.scratch()?).await;
+            return header.map(Outcome::Found);
+        }
+        Ok(Outcome::Found(path))
+    }
+
+    fn scratch(&self) -> Result<&Path, String> {
+        if let Some(folder) = self.scratch.get() {
+            return Ok(folder.path());
+        }
+        let folder = TempDir::new().map_err(|error| format!("cannot keep a header: {error}"))?;
+        Ok(self.scratch.get_or_init(|| folder).path())
+    }
+
+    async fn download_folder(
+        &self,
+        downloader: &Downloader<'_>,
+        listing: &Listing,
+        wanted: Files,
+    ) -> Result<PathBuf, String> {
         let folder = self.cache.snapshot(&listing.commit);
         let weights_entry = weight_files::entry(&listing.files)?;
         downloader
-            .download(small_files(&listing, weights_entry, wanted))
+            .download(small_files(listing, weights_entry, wanted))
             .await?;
         if wanted == Files::All {
             let shards = weight_files::shards(&folder, weights_entry);

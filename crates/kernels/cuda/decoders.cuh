@@ -1,9 +1,9 @@
 // Block decoders: how each encoding of weights becomes Numbers.
 //
 // A matrix is cut into tiles of 16 rows, and a tile into blocks of 64 columns, which are two
-// chunks. `Fragment` is what one lane holds of a block: its eight columns of each chunk, in rows q
-// and q + 8 of the tile. An encoding defines that struct, with `load` and `decode`, and every
-// kernel that reads weights then takes it.
+// chunks. `Fragment` is what one lane holds of a block: its eight columns of each chunk, in two rows
+// of the tile, which are called its halves. An encoding defines that struct, with `load` and
+// `decode`, and every kernel that reads weights then takes it.
 #pragma once
 
 #include "common.cuh"
@@ -16,6 +16,11 @@ DEVICE u32 tiles_of(const Matrix& matrix) { return (matrix.rows + kTileRows - 1)
 DEVICE u32 blocks_of(const Matrix& matrix) {
   return (matrix.columns + kBlockColumns - 1) / kBlockColumns;
 }
+
+// The halves of quad q are rows 2 q and 2 q + 1 in a matrix of blocks, and else rows q and q + 8.
+DEVICE u32 row_of(u32 quad, u32 half) { return BLOCK_COLUMNS ? 2 * quad + half : quad + 8 * half; }
+DEVICE u32 quad_of(u32 row) { return (BLOCK_COLUMNS ? row / 2 : row) % 8; }
+DEVICE u32 half_of(u32 row) { return (BLOCK_COLUMNS ? row : row / 8) % 2; }
 
 #if BITS == 16
 
@@ -43,35 +48,9 @@ struct Fragment {
   DEVICE Vector decode(u32 chunk, u32 half) const { return numbers[chunk][half]; }
 };
 
-#elif IS_MXFP4
+#elif BLOCK_COLUMNS
 
-// 4-bit floats, of which each chunk of a row shares an exponent. The codes lie as 4-bit affine ones
-// do, but of two in a byte the first has the low bits.
-struct Fragment {
-  Vector codes;
-  // Byte 2 × chunk + half is the exponent of that chunk of row q + 8 × half.
-  u32 exponents;
-
-  DEVICE void load(const Matrix& matrix, u32 tile, u32 block, u32 for_lane) {
-    const u64 index = u64(tile) * blocks_of(matrix) + block;
-    codes = load_once(matrix.data + index * kWarpSize + for_lane);
-    exponents = static_cast<const u32*>(matrix.levels)[index * 8 + for_lane / 4];
-  }
-
-  DEVICE Vector decode(u32 chunk, u32 half) const {
-    const u32 piece = 2 * chunk + half;
-    const float scale = __uint_as_float((exponents >> (8 * piece) & 0xFF) << 23);
-    float weights[8];
-#pragma unroll
-    for (u32 i = 0; i < 8; i++) {
-      // The code's sign, exponent and mantissa make a float that is its value times 2^-126.
-      const u32 code = codes.words[piece] >> (4 * i);
-      weights[i] = __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f * scale;
-    }
-    return {{pack(weights[0], weights[1]), pack(weights[2], weights[3]),
-             pack(weights[4], weights[5]), pack(weights[6], weights[7])}};
-  }
-};
+#include "blocks.cuh"
 
 #else
 

@@ -30,6 +30,8 @@ struct DeltaNet {
   // each channel of each value head, and then the convolution's history.
   u32 first_page, rows_per_page;
   u32 tokens, run_count, key_heads, value_heads, key_dim, value_dim;
+  // Whether the value heads take the key heads in turn. Otherwise neighbours share one.
+  u32 is_tiled;
 
   DEVICE u32 key_width() const { return key_heads * KEY_DIM; }
   DEVICE u32 value_width() const { return value_heads * value_dim; }
@@ -46,7 +48,8 @@ struct DeltaNet {
 
   // The next five take a value head.
   DEVICE const Number* query(u32 row, u32 head) const {
-    return convolved + u64(row) * conv_width() + head / (value_heads / key_heads) * KEY_DIM;
+    const u32 key_head = is_tiled ? head % key_heads : head / (value_heads / key_heads);
+    return convolved + u64(row) * conv_width() + key_head * KEY_DIM;
   }
   DEVICE const Number* key(u32 row, u32 head) const { return query(row, head) + key_width(); }
   DEVICE Number* value(u32 row, u32 head) const {

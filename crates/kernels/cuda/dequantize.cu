@@ -27,7 +27,7 @@ KERNEL void dequantize(const Args args) {
   fragment.load(args.matrix, args.first_row / kTileRows + blockIdx.x, block, lane());
 #pragma unroll
   for (u32 half = 0; half < 2; half++) {
-    const u32 row = blockIdx.x * kTileRows + 8 * half + quad();
+    const u32 row = blockIdx.x * kTileRows + row_of(quad(), half);
     if (row >= args.rows) continue;
     Number* out = args.out + u64(row) * args.matrix.columns;
 #pragma unroll

@@ -25,7 +25,7 @@ DEVICE u32 index_in_table(const Args& args) {
 DEVICE u32 load_pair(const Matrix& table, u32 row, u32 column) {
   Fragment fragment;
   fragment.load(table, row / kTileRows, column / kBlockColumns,
-                row % 8 * 4 + column % kChunkColumns / 8);
+                quad_of(row) * 4 + column % kChunkColumns / 8);
   u32 pair = 0;
   // Registers cannot be indexed by a variable, so every word is decoded and one is kept.
 #pragma unroll
@@ -33,7 +33,7 @@ DEVICE u32 load_pair(const Matrix& table, u32 row, u32 column) {
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
       const Vector numbers = fragment.decode(chunk, half);
-      const bool is_ours = chunk == column / kChunkColumns % 2 && half == row / 8 % 2;
+      const bool is_ours = chunk == column / kChunkColumns % 2 && half == half_of(row);
 #pragma unroll
       for (u32 word = 0; word < 4; word++)
         if (is_ours && word == column % 8 / 2) pair = numbers.words[word];

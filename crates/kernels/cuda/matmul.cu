@@ -101,7 +101,7 @@ DEVICE void multiply(const Matmul& problem, u32 first_token, u32 row_block) {
     for (u32 token_tile = 0; token_tile < TOKEN_TILES; token_tile++)
 #pragma unroll
       for (u32 i = 0; i < 4; i++)
-        slice_sums[warp()][8 * token_tile + 2 * lane_in_quad() + i % 2][quad() + i / 2 * 8] =
+        slice_sums[warp()][8 * token_tile + 2 * lane_in_quad() + i % 2][row_of(quad(), i / 2)] =
             sums[tile][token_tile][i];
     __syncthreads();
     store_sums(problem, (first_tile + tile) * kTileRows, first_token);

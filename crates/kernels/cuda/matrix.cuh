@@ -5,9 +5,9 @@
 
 struct Matrix {
   const Vector* data;
-  // The scales and zeros of affine weights, or the exponents of MXFP4.
+  // The scales and zeros of affine weights, or the levels of blocks.
   const void* levels;
   u32 rows, columns;
-  // The next three fields are also compiled in, as BITS, GROUP_COLUMNS and IS_MXFP4.
-  u32 bits, group_columns, is_mxfp4;
+  // The next three fields decide the constants that the decoder is compiled with.
+  u32 bits, group_columns, block_type;
 };

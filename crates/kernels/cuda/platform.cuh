@@ -49,6 +49,12 @@ DEVICE Vector load_once(const Vector* from) {
   return loaded;
 }
 
+DEVICE u64 load_once(const u64* from) {
+  u64 loaded;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.u64 %0, [%1];" : "=l"(loaded) : "l"(from));
+  return loaded;
+}
+
 #if IS_TURING_FORM
 DEVICE void mma_m16n8k8(float (&sums)[4], u32 a0, u32 a1, u32 b0) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "

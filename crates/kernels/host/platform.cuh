@@ -34,6 +34,7 @@ inline T max(T left, T right) {
 inline float __uint_as_float(u32 bits) { return bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return bit_cast<u32>(value); }
 inline Vector load_once(const Vector* from) { return *from; }
+inline u64 load_once(const u64* from) { return *from; }
 #define __expf expf
 #define sincospif(half_turns, sine, cosine) sincosf(float(M_PI) * (half_turns), sine, cosine)
 

@@ -6,6 +6,7 @@
 //! reference implementations.
 #![allow(unsafe_code)]
 
+pub mod blocks;
 pub mod check;
 pub mod driver;
 pub mod host;
@@ -29,7 +30,7 @@ pub use self::{
     card::{Capability, Card},
     gpu::{Error, Gpu, Graph, Kernel, Memory, Result, Transfer},
     groups::{KernelGroup, KernelGroups},
-    matrix::{Encoding, Matrix, Mxfp4Rows, PackedRows, PackedWeights},
+    matrix::{Encoding, Matrix, PackedRows, PackedWeights},
     numbers::NumberType,
     program::{KernelVariant, Program},
     ptr::Ptr,

@@ -1,16 +1,19 @@
 //! Weight matrices as the kernels read them. `cuda/decoders.cuh` is the other half of each layout.
 
 use half::f16;
-use plimsoll_model::config::{self, Bits, MXFP4_BLOCK, MXFP4_VALUES, QuantScheme};
+use plimsoll_model::config::{
+    self, Bits, BlockType, CHUNK_COLUMNS, QuantScheme, Values, WHOLE_ROW,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     NumberType, Program, Ptr,
+    blocks::BlockLayout,
     sizes::{KERNEL_TILE_COLUMNS, KERNEL_TILE_ROWS},
 };
 
-/// A group that is longer than any row, so that every matrix with one group a row shares a program.
-pub(crate) const WHOLE_ROW: usize = 1 << 30;
+/// FP8 has no number in GGML that Plimsoll reads, so it gets this one.
+const FP8: u32 = u32::MAX;
 /// The bytes that a lane loads at once.
 const VECTOR_BYTES: usize = 16;
 const LANES: usize = 32;
@@ -21,14 +24,14 @@ pub enum Encoding {
     Numbers,
     /// The group is a multiple of 32, or at least a whole row.
     Affine(QuantScheme),
-    Mxfp4,
+    Blocks(BlockType),
 }
 
 impl Encoding {
     pub fn of(encoding: config::Encoding, columns: usize) -> Self {
         match encoding {
             config::Encoding::Floats => Self::Numbers,
-            config::Encoding::Mxfp4 => Self::Mxfp4,
+            config::Encoding::Blocks(block_type) => Self::Blocks(block_type),
             config::Encoding::Affine(scheme) if scheme.group >= columns => {
                 Self::Affine(QuantScheme {
                     group: WHOLE_ROW,
@@ -36,6 +39,15 @@ impl Encoding {
                 })
             }
             config::Encoding::Affine(scheme) => Self::Affine(scheme),
+        }
+    }
+
+    /// The columns of a matrix in this encoding are a multiple of this.
+    pub fn column_multiple(self) -> usize {
+        match self {
+            Self::Numbers | Self::Affine(_) => 1,
+            Self::Blocks(BlockType::Fp8 { .. }) => CHUNK_COLUMNS,
+            Self::Blocks(block_type) => block_type.scheme().block,
         }
     }
 }
@@ -49,7 +61,8 @@ pub struct Matrix {
     pub columns: u32,
     bits: u32,
     group_columns: u32,
-    is_mxfp4: u32,
+    /// GGML's number for a type of blocks, or [`FP8`]. It is 0 for any other encoding.
+    block_type: u32,
 }
 
 impl Matrix {
@@ -62,7 +75,7 @@ impl Matrix {
             columns: columns as u32,
             bits: 16,
             group_columns: 0,
-            is_mxfp4: 0,
+            block_type: 0,
         }
     }
 
@@ -77,6 +90,32 @@ impl Matrix {
         Layout::new(scheme, rows, columns).matrix(codes, levels)
     }
 
+    pub fn of_blocks(codes: Ptr<u8>, levels: Ptr<u8>, layout: &BlockLayout) -> Self {
+        Self {
+            data: codes,
+            levels,
+            rows: layout.rows as u32,
+            columns: layout.columns as u32,
+            bits: layout.scheme.code_bits as u32,
+            group_columns: layout.scheme.group as u32,
+            block_type: layout.block_type.ggml_number().unwrap_or(FP8),
+        }
+    }
+
+    fn block_layout(&self) -> Option<BlockLayout> {
+        let block_type = match self.block_type {
+            FP8 => BlockType::Fp8 {
+                block: self.group_columns as usize,
+            },
+            number => BlockType::of_ggml(number)?,
+        };
+        Some(BlockLayout::new(
+            block_type,
+            self.rows as usize,
+            self.columns as usize,
+        ))
+    }
+
     /// The struct's bytes, with its padding as zeros.
     pub(crate) fn to_words(self) -> [u64; 5] {
         let pair = |low: u32, high: u32| u64::from(low) | (u64::from(high) << 32);
@@ -85,7 +124,7 @@ impl Matrix {
             self.levels.address(),
             pair(self.rows, self.columns),
             pair(self.bits, self.group_columns),
-            self.is_mxfp4.into(),
+            self.block_type.into(),
         ]
     }
 
@@ -99,11 +138,31 @@ impl Matrix {
     }
 
     pub(crate) fn with_decoder(&self, program: Program) -> Program {
-        program
+        let program = program
             .define("BITS", self.bits)
             .define("GROUP_COLUMNS", self.group_columns)
-            .define("IS_MXFP4", self.is_mxfp4)
-            .define("IS_ALIGNED", self.is_aligned().into())
+            .define("IS_ALIGNED", self.is_aligned().into());
+        let Some(BlockLayout { scheme, .. }) = self.block_layout() else {
+            return program.define("BLOCK_COLUMNS", 0);
+        };
+        let table = match scheme.values {
+            Values::Table(table) => Some(*table),
+            Values::Integers | Values::Fp8 => None,
+        };
+        let table_words: [u32; 4] = bytemuck::cast(table.unwrap_or_default());
+        program
+            .define("BLOCK_COLUMNS", scheme.block as u32)
+            .define("SCALE_BYTES", scheme.scale as u32)
+            .define("HAS_MIN", scheme.has_min.into())
+            .define("FACTOR_BITS", scheme.factor_bits as u32)
+            .define("FACTOR_ZERO", scheme.factor_zero.into())
+            .define("ZERO", scheme.zero.into())
+            .define("IS_FP8", (scheme.values == Values::Fp8).into())
+            .define("HAS_TABLE", table.is_some().into())
+            .define("TABLE_0", table_words[0])
+            .define("TABLE_1", table_words[1])
+            .define("TABLE_2", table_words[2])
+            .define("TABLE_3", table_words[3])
     }
 
     /// The reference implementation of the block decoders.
@@ -116,14 +175,21 @@ impl Matrix {
             // SAFETY: as the caller promises.
             return unsafe { self.data.cast::<u16>().at(row * columns).slice(columns) }.to_vec();
         }
+        if let Some(layout) = self.block_layout() {
+            // SAFETY: a matrix of blocks has whole panels of codes.
+            let codes = unsafe { self.data.slice(layout.panels() * layout.panel_code_bytes()) };
+            // SAFETY: the same holds for its levels.
+            let levels = unsafe {
+                self.levels
+                    .slice(layout.panels() * layout.panel_level_bytes())
+            };
+            let mut weights = vec![0.0; columns];
+            layout.decode_row(codes, levels, row, &mut weights);
+            return numbers.narrow(&weights);
+        }
         let layout = self.layout();
         // SAFETY: this is the length that `PackedWeights::new` gave the codes.
         let codes = unsafe { self.data.slice(layout.code_bytes()) };
-        if self.is_mxfp4 != 0 {
-            // SAFETY: this is the length that `PackedWeights::of_mxfp4` gave the exponents.
-            let exponents = unsafe { self.levels.slice(layout.levels()) };
-            return numbers.narrow(&layout.mxfp4_row(row, codes, exponents));
-        }
         // SAFETY: this is the length that `PackedWeights::new` gave the levels.
         let levels = unsafe { self.levels.cast::<[u16; 2]>().slice(layout.levels()) };
         let mut weights = vec![0.0; columns.next_multiple_of(32)];
@@ -154,7 +220,6 @@ impl Matrix {
             columns: self.columns as usize,
             bits: self.bits as usize,
             group: self.group_columns as usize,
-            is_mxfp4: self.is_mxfp4 != 0,
         }
     }
 }
@@ -172,20 +237,10 @@ pub struct PackedRows<'a> {
     pub zeros: &'a [f16],
 }
 
-/// MXFP4 weights in row-major order.
-pub struct Mxfp4Rows<'a> {
-    pub rows: usize,
-    pub columns: usize,
-    /// Of two codes in a byte, the first has the low bits.
-    pub codes: &'a [u8],
-    /// `[rows, blocks]`
-    pub exponents: &'a [u8],
-}
-
-/// Packed weights on the host, in the order in which a warp reads them.
+/// Affine weights on the host, in the order in which a warp reads them.
 pub struct PackedWeights {
     pub codes: Vec<u8>,
-    /// Each level is an affine group's scale and zero point, or an MXFP4 block's exponent.
+    /// Each level is a group's scale and zero point.
     pub levels: Vec<u8>,
     layout: Layout,
 }
@@ -222,30 +277,6 @@ impl PackedWeights {
         }
     }
 
-    pub fn of_mxfp4(weights: &Mxfp4Rows) -> Self {
-        let layout = Layout {
-            rows: weights.rows,
-            columns: weights.columns,
-            bits: 4,
-            group: MXFP4_BLOCK,
-            is_mxfp4: true,
-        };
-        let mut codes = vec![0; layout.code_bytes()];
-        for (row, row_codes) in weights.codes.chunks(weights.columns / 2).enumerate() {
-            layout.place_row::<4>(row, row_codes, &mut codes);
-        }
-        let mut levels = vec![0; layout.levels()];
-        let blocks = weights.columns / MXFP4_BLOCK;
-        for (index, &exponent) in weights.exponents.iter().enumerate() {
-            levels[layout.exponent_index(index / blocks, index % blocks)] = exponent;
-        }
-        Self {
-            codes,
-            levels,
-            layout,
-        }
-    }
-
     /// The matrix, once the codes and the levels have been copied to these addresses.
     pub fn matrix(&self, codes: Ptr<u8>, levels: Ptr<u8>) -> Matrix {
         self.layout.matrix(codes, levels)
@@ -262,7 +293,6 @@ struct Layout {
     /// The bits in a code, which is also the number of bytes in a piece of eight codes.
     bits: usize,
     group: usize,
-    is_mxfp4: bool,
 }
 
 impl Layout {
@@ -277,7 +307,6 @@ impl Layout {
             columns,
             bits: scheme.bits as usize,
             group,
-            is_mxfp4: false,
         }
     }
 
@@ -289,7 +318,7 @@ impl Layout {
             columns: self.columns as u32,
             bits: self.bits as u32,
             group_columns: self.group as u32,
-            is_mxfp4: self.is_mxfp4.into(),
+            block_type: 0,
         }
     }
 
@@ -313,22 +342,6 @@ impl Layout {
         (row / KERNEL_TILE_ROWS * self.groups() + group) * KERNEL_TILE_ROWS
             + row % 8 * 2
             + row / 8 % 2
-    }
-
-    /// Exponents are `[tiles, blocks, q, the block's two groups, rows q and q + 8]`.
-    fn exponent_index(self, row: usize, group: usize) -> usize {
-        let block = (row / KERNEL_TILE_ROWS * self.groups() + group) / 2;
-        (block * 8 + row % 8) * 4 + group % 2 * 2 + row / 8 % 2
-    }
-
-    fn mxfp4_row(self, row: usize, codes: &[u8], exponents: &[u8]) -> Vec<f32> {
-        let weight = |column: usize| {
-            let byte = codes[self.piece_start(row, column) + column % 8 / 2];
-            let code = (byte >> (column % 2 * 4)) & 15;
-            let exponent = exponents[self.exponent_index(row, column / MXFP4_BLOCK)];
-            MXFP4_VALUES[usize::from(code)] * 2_f32.powi(i32::from(exponent) - 127)
-        };
-        (0..self.columns).map(weight).collect()
     }
 
     /// Where the eight codes from this column on begin.

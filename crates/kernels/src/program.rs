@@ -6,10 +6,11 @@ use crate::{Capability, NumberType};
 
 /// The headers that any kernel may include, but for `platform.cuh`, which differs between the GPU
 /// and the CPU.
-pub(crate) const HEADERS: [(&str, &str); 10] = [
+pub(crate) const HEADERS: [(&str, &str); 11] = [
     ("arrangement.cuh", include_str!("../cuda/arrangement.cuh")),
     ("block_scan.cuh", include_str!("../cuda/block_scan.cuh")),
     ("block_sum.cuh", include_str!("../cuda/block_sum.cuh")),
+    ("blocks.cuh", include_str!("../cuda/blocks.cuh")),
     ("common.cuh", include_str!("../cuda/common.cuh")),
     ("decoders.cuh", include_str!("../cuda/decoders.cuh")),
     ("delta_net.cuh", include_str!("../cuda/delta_net.cuh")),

@@ -14,12 +14,12 @@ impl Expert {
     /// The struct's bytes, with its padding as zeros, for a table of experts on the GPU.
     pub fn to_words(&self) -> [u64; 8] {
         const { assert!(size_of::<Self>() == size_of::<[u64; 8]>()) };
-        let [data, levels, shape, scheme, is_mxfp4] = self.matrix.to_words();
+        let [data, levels, shape, scheme, block_type] = self.matrix.to_words();
         let order = self.arrangement.order.address();
         let factors = self.arrangement.factors.address();
         let is_rotated = self.arrangement.is_rotated.into();
         [
-            data, levels, shape, scheme, is_mxfp4, order, factors, is_rotated,
+            data, levels, shape, scheme, block_type, order, factors, is_rotated,
         ]
     }
 }

@@ -1,7 +1,5 @@
 //! The block sizes of the kernels. The planner sizes the workspace and the weights by them.
 
-use plimsoll_model::config::{Bits, MXFP4_BLOCK, QuantScheme};
-
 /// `--quantize` rotates a matrix's columns in blocks of this many, if they come out even.
 pub const ROTATED_COLUMNS: usize = 64;
 /// Our CUDA kernels keep packed weights in panels of this many rows and columns.
@@ -29,17 +27,15 @@ pub const PORTABLE_KEY_BLOCK: usize = 1024;
 pub const TOWER_QUERY_BLOCK: usize = 256;
 /// About how many query rows one task of the cpu backend scores against a whole context.
 pub const CPU_TASK_ROWS: usize = 24;
-/// The codes of MXFP4 take the room of this scheme's, and are unpacked in the same blocks.
-pub const MXFP4_SCHEME: QuantScheme = QuantScheme {
-    bits: Bits::Four,
-    group: MXFP4_BLOCK,
-};
+/// The cpu backend multiplies packed weights this many columns at a time.
+pub const CPU_STRETCH_COLUMNS: usize = 256;
+/// What a token's input for those columns takes, once it is rounded to bytes.
+pub const CPU_ROUNDED_BYTES: usize = 448;
 /// The portable backend unpacks about this many weights at a time.
 const UNPACKED_BLOCK_WEIGHTS: usize = 1 << 22;
 
 /// The rows of a packed matrix that the portable backend unpacks at a time.
-pub fn unpacked_block_rows(scheme: QuantScheme, columns: usize) -> usize {
-    let padded_columns = scheme.groups(columns) * scheme.padded_group();
+pub fn unpacked_block_rows(padded_columns: usize) -> usize {
     (UNPACKED_BLOCK_WEIGHTS / padded_columns).max(1)
 }
 

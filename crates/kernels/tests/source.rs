@@ -12,7 +12,7 @@ use plimsoll_kernels::{
     ops::Formula,
     routing::RoutingShape,
 };
-use plimsoll_model::config::{self, Bits, DeltaHeads, Heads, QuantScheme};
+use plimsoll_model::config::{self, Bits, BlockType, DeltaHeads, Heads, QuantScheme, WHOLE_ROW};
 use plimsoll_testing::quick_or_full;
 use proptest::{
     collection::vec,
@@ -44,26 +44,30 @@ fn widths() -> impl Strategy<Value = usize> {
     ]
 }
 
+fn block_types() -> Vec<BlockType> {
+    let fp8 = [64, 128, WHOLE_ROW].map(|block| BlockType::Fp8 { block });
+    let ggml = BlockType::GGML.map(|(block_type, ..)| block_type);
+    [&ggml[..], &fp8].concat()
+}
+
 fn encodings() -> impl Strategy<Value = config::Encoding> {
     let bits = select(&[Bits::Four, Bits::Eight][..]);
     let group = select(&[32, 96, 128, 10_000][..]);
     let affine = |(bits, group)| config::Encoding::Affine(QuantScheme { bits, group });
     prop_oneof![
         2 => Just(config::Encoding::Floats),
-        1 => Just(config::Encoding::Mxfp4),
+        3 => select(block_types()).prop_map(config::Encoding::Blocks),
         4 => (bits, group).prop_map(affine),
     ]
 }
 
 fn matrices() -> impl Strategy<Value = MatrixShape> {
-    (encodings(), 1..70_usize, widths()).prop_map(|(encoding, rows, mut columns)| {
-        if encoding == config::Encoding::Mxfp4 {
-            columns = columns.next_multiple_of(config::MXFP4_BLOCK);
-        }
+    (encodings(), 1..70_usize, widths()).prop_map(|(encoding, rows, columns)| {
+        let encoding = Encoding::of(encoding, columns);
         MatrixShape {
-            encoding: Encoding::of(encoding, columns),
+            encoding,
             rows,
-            columns,
+            columns: columns.next_multiple_of(encoding.column_multiple()),
         }
     })
 }
@@ -97,12 +101,15 @@ fn delta_heads() -> impl Strategy<Value = DeltaHeads> {
     let key_dim = select(&[16, 48, 128][..]);
     let value_dim = select(&[16, 48][..]);
     let sizes = (1..3_usize, 1..4_usize, key_dim, value_dim, 1..6_usize);
-    sizes.prop_map(|(key, group, key_dim, value_dim, taps)| DeltaHeads {
-        key,
-        value: key * group,
-        key_dim,
-        value_dim,
-        taps,
+    (sizes, any::<bool>()).prop_map(|((key, group, key_dim, value_dim, taps), is_tiled)| {
+        DeltaHeads {
+            key,
+            value: key * group,
+            key_dim,
+            value_dim,
+            taps,
+            is_tiled,
+        }
     })
 }
 
@@ -232,11 +239,12 @@ proptest! {
         is_lopsided: bool,
         has_every_setting: bool,
     ) {
+        let encoding = Encoding::of(encoding, hidden.max(inner));
         let case = ExpertsCase {
             routing,
-            encoding: Encoding::of(encoding, hidden.max(inner)),
-            hidden,
-            inner,
+            encoding,
+            hidden: hidden.next_multiple_of(encoding.column_multiple()),
+            inner: inner.next_multiple_of(encoding.column_multiple()),
             columns,
             is_lopsided,
             has_every_setting,
@@ -357,5 +365,18 @@ fn removing_a_barrier_fails_the_check() {
             compare(&gpu("sample", index), &case).is_err(),
             "sample passes without barrier {index}"
         );
+    }
+}
+
+#[test]
+fn every_type_of_block_is_decoded_as_the_reference_decodes_it() {
+    for block_type in block_types() {
+        let encoding = Encoding::Blocks(block_type);
+        let shape = MatrixShape {
+            encoding,
+            rows: 41,
+            columns: 288_usize.next_multiple_of(encoding.column_multiple()),
+        };
+        assert_matches(BF16, DequantizeCase(shape));
     }
 }

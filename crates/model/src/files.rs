@@ -10,7 +10,7 @@ use std::{
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::python_json;
+use crate::{gguf::Choices, python_json};
 
 /// Why a model cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +19,9 @@ pub enum ModelError {
     File { path: PathBuf, problem: String },
     #[error("cannot get model {model:?}: {problem}")]
     Source { model: String, problem: String },
+    /// A repository or a folder has several GGUF files, and the user has not said which to take.
+    #[error("{0}")]
+    NoChoice(Box<Choices>),
 }
 
 impl ModelError {
@@ -69,20 +72,21 @@ impl JsonFile {
         };
         let value = python_json::parse(&text)
             .map_err(|error| ModelError::file(path, format_args!("not valid JSON: {error}")))?;
-        Ok(Some(Self {
+        Ok(Some(Self::new(path, value)))
+    }
+
+    /// Errors about `value` will name `path`.
+    pub fn new(path: &Path, value: Value) -> Self {
+        Self {
             path: path.to_owned(),
             section: None,
             value,
-        }))
+        }
     }
 
     /// A file that does not exist is read as an empty object.
     pub fn read_or_empty(path: &Path) -> Result<Self, ModelError> {
-        let empty = || Self {
-            path: path.to_owned(),
-            section: None,
-            value: Value::Object(Map::new()),
-        };
+        let empty = || Self::new(path, Value::Object(Map::new()));
         Ok(Self::read(path)?.unwrap_or_else(empty))
     }
 

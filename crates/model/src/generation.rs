@@ -92,15 +92,18 @@ impl Defaults {
         let config = JsonFile::read_or_empty(&folder.join("config.json"))?;
         let config = config.with_keys_of("text_config");
         let generation = JsonFile::read(&folder.join("generation_config.json"))?;
-        let file = generation.as_ref().unwrap_or(&config);
+        Self::of(generation.as_ref().unwrap_or(&config), &config)
+    }
 
+    /// `file` has the settings, and `config` has the end tokens if `file` has none.
+    pub(crate) fn of(file: &JsonFile, config: &JsonFile) -> Result<Self, ModelError> {
         let keys: Keys = file.parse()?;
         keys.warn_of_unapplied(file);
         // transformers leaves `do_sample` out when it is false, but a file that sets a temperature
         // and says nothing else means it to be used.
         let samples = keys.do_sample.unwrap_or(keys.temperature.is_some());
         let defaults = Self {
-            end_token_ids: end_token_ids(&[file, &config])?,
+            end_token_ids: end_token_ids(&[file, config])?,
             temperature: if samples {
                 keys.temperature.unwrap_or(1.0)
             } else {

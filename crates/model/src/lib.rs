@@ -3,6 +3,7 @@
 
 pub mod config;
 pub mod format;
+pub mod gguf;
 pub mod headers;
 pub mod preprocessor;
 pub mod python_json;

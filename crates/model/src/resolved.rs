@@ -6,7 +6,7 @@ use crate::{
     ModelError,
     config::{Encoding, Linear, ModelSpec, QuantScheme},
     format::{Format, Quantize},
-    headers::Headers,
+    headers::{FormatSettings, Headers},
 };
 
 /// A [`ModelSpec`], corrected by the checkpoint's headers and by `--quantize`. It cannot be
@@ -32,12 +32,13 @@ impl ResolvedModel {
             model.tied_embeddings = false;
         }
 
+        let settings = FormatSettings::of(spec);
         for linear in model.packable_linears() {
-            adopt_stored_encodings(linear, spec.stated_scheme, headers);
+            adopt_stored_encodings(linear, settings, headers)?;
         }
         if let Some(vision) = &mut model.vision {
             for linear in vision.packable_linears() {
-                adopt_stored_encodings(linear, spec.stated_scheme, headers);
+                adopt_stored_encodings(linear, settings, headers)?;
             }
         }
         if model.quantization().is_none() {
@@ -90,17 +91,17 @@ impl Deref for ResolvedModel {
 
 /// Quantisers differ on what their lists of modules mean, and may leave a module out without saying
 /// so. The tensors that the checkpoint has therefore overrule its settings.
-fn adopt_stored_encodings(linear: &mut Linear, stated: Option<QuantScheme>, headers: &Headers) {
-    let packed = stated.map_or(Encoding::Floats, |scheme| {
-        Encoding::affine(scheme, linear.inputs)
-    });
+fn adopt_stored_encodings(
+    linear: &mut Linear,
+    settings: FormatSettings,
+    headers: &Headers,
+) -> Result<(), ModelError> {
     for module in &mut linear.modules {
-        if headers.has(module, "qweight") {
-            module.encoding = packed;
-        } else if headers.has(module, "weight") {
-            module.encoding = Encoding::Floats;
+        if let Some(encoding) = headers.stored_encoding(settings, module, linear.inputs)? {
+            module.encoding = encoding;
         }
     }
+    Ok(())
 }
 
 fn pack(linear: &mut Linear, scheme: QuantScheme) {

@@ -33,6 +33,16 @@ pub(crate) fn canonical(name: &str) -> String {
     name
 }
 
+/// What quantisation settings may call a module. Those of a wrapped model name it from outside the
+/// wrapper.
+pub(crate) fn spellings(module: &str) -> [String; 3] {
+    [
+        module.to_owned(),
+        module.replacen("model.", "model.language_model.", 1),
+        format!("language_model.{module}"),
+    ]
+}
+
 /// Whether a name starts with `prefix`, inside any of its wrappers.
 pub(crate) fn is_under(name: &str, prefix: &str) -> bool {
     let prefix = prefix.strip_prefix("model.").unwrap_or(prefix);

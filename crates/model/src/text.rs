@@ -9,6 +9,7 @@ pub use crate::generation::{Defaults, REPETITION_PENALTIES};
 use crate::{
     ModelError,
     files::{read_json, read_text},
+    gguf::{self, Gguf},
     preprocessor, python_json,
     tokenizer::Amendments,
 };
@@ -60,7 +61,15 @@ struct NamedTemplate {
 }
 
 impl TextFiles {
-    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+    /// `model` is a folder or a GGUF file.
+    pub fn read(model: &Path) -> Result<Self, ModelError> {
+        if gguf::is_gguf(model) {
+            return Gguf::open(model)?.text_files();
+        }
+        Self::read_folder(model)
+    }
+
+    fn read_folder(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join("tokenizer.json");
         let advice = "no such file; write one with transformers' AutoTokenizer and save_pretrained";
         let text = read_text(&path)?.ok_or_else(|| ModelError::file(&path, advice))?;

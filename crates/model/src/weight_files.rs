@@ -3,12 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
 };
 
 use serde::Deserialize;
 
-use crate::{ModelError, config::QUANTIZATION_FILES, files::read_json};
+use crate::{ModelError, config::QUANTIZATION_FILES, files::read_json, gguf};
 
 const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -40,13 +40,22 @@ pub fn entry(files: &[String]) -> Result<&str, String> {
         .ok_or_else(|| no_weights(files.iter().cloned()))
 }
 
-pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
+/// The files that hold the weights of a model, which is a folder or a GGUF file.
+pub fn weight_files(model: &Path) -> Result<Vec<PathBuf>, ModelError> {
+    if gguf::is_gguf(model) {
+        return Ok(gguf::split_paths(model));
+    }
+    let files = names_in(model);
+    let entry = entry(&files).map_err(|problem| ModelError::file(model, problem))?;
+    let names = shards(model, entry)?;
+    Ok(names.into_iter().map(|name| model.join(name)).collect())
+}
+
+/// The names of a folder's entries. A folder that cannot be read has none.
+pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let files: Vec<_> = entries
-        .map(|entry| entry.file_name().to_string_lossy().into_owned())
-        .collect();
-    let entry = entry(&files).map_err(|problem| ModelError::file(folder, problem))?;
-    shards(folder, entry)
+    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    names.collect()
 }
 
 /// The files that an [`entry`] stands for.
@@ -87,7 +96,7 @@ fn no_weights(files: impl Iterator<Item = String>) -> String {
     let advice = if let Some(name) = ending(&[".safetensors"]) {
         format!("rename {name} if it is the whole model, or else add the index")
     } else if let Some(name) = ending(&[".gguf"]) {
-        format!("{name} is GGUF, which is not read; use the model's safetensors release")
+        format!("give {name} itself as the model")
     } else if let Some(name) = ending(&[".bin", ".pt", ".pth"]) {
         format!(
             "{name} is a pickle, which is never read; save the model again with transformers' \

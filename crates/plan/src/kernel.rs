@@ -28,7 +28,7 @@ pub enum MatrixKernel {
 pub fn matrix_kernel(linear: &Linear, usage: MatrixUse, target: &Target) -> MatrixKernel {
     let can_read = |encoding| match encoding {
         Encoding::Floats => target.backend == BackendKind::Cuda,
-        Encoding::Mxfp4 => target.runs(KernelGroup::Dequantize),
+        Encoding::Blocks(_) => target.runs(KernelGroup::Dequantize),
         Encoding::Affine(scheme) => {
             // The CUDA kernels take one scale for each half of a panel's columns.
             let fills_half_panels = scheme.group.is_multiple_of(KERNEL_TILE_COLUMNS / 2);

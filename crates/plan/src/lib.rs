@@ -9,6 +9,7 @@ pub mod device;
 pub mod options;
 
 mod cache_groups;
+mod choices;
 mod host;
 mod kernel;
 mod peaks;
@@ -25,6 +26,7 @@ use plimsoll_units::Bytes;
 pub use self::{
     buffers::Buffers,
     cache_groups::{CacheGroup, CacheGroups, CacheSlot, StageSlots, StateLayout, layer_numbers},
+    choices::judge_choices,
     host::HostPlan,
     kernel::{MatrixKernel, MatrixUse, experts_kernel, matrix_kernel, needs_libtorch},
     peaks::tile_workspace,

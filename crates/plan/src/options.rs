@@ -13,7 +13,8 @@ use crate::device::{SimFault, SimKernels};
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A Hugging Face model id, or a folder with config.json, tokenizer.json and safetensors files
+    /// A Hugging Face model id, a folder with config.json and safetensors files, or a GGUF file.
+    /// ID:Q4_K_M picks one of a repository's GGUF files
     #[arg(long, env = "PLIMSOLL_MODEL", value_name = "ID_OR_DIR")]
     pub model: String,
 

@@ -309,7 +309,8 @@ fn kernels_need(dtype: Dtype, model: &ResolvedModel) -> Option<String> {
         return Some("f16 or bf16".to_owned());
     }
     if let Some(heads) = model.delta_heads() {
-        let (key_dim, value_dim) = (heads.key_dim, heads.value_dim);
+        let key_dim = heads.key_dim;
+        let value_dim = heads.value_dim;
         let fills_tiles = key_dim % DELTA_CHUNK == 0 && value_dim % DELTA_CHUNK == 0;
         if !fills_tiles || key_dim > MAX_DELTA_KEY_DIM {
             return Some(format!(

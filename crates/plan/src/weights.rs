@@ -2,11 +2,12 @@
 
 use plimsoll_kernels::routing::Expert;
 use plimsoll_kernels::sizes::{
-    KERNEL_TILE_COLUMNS, KERNEL_TILE_ROWS, MXFP4_SCHEME, ROTATED_COLUMNS, unpacked_block_rows,
+    CPU_ROUNDED_BYTES, CPU_STRETCH_COLUMNS, KERNEL_TILE_COLUMNS, KERNEL_TILE_ROWS, ROTATED_COLUMNS,
+    unpacked_block_rows,
 };
 use plimsoll_model::{
     ResolvedModel,
-    config::{Encoding, Experts, Linear, MXFP4_BLOCK, Module, QuantScheme, Stored, Vector},
+    config::{BlockScheme, Encoding, Experts, Linear, Module, QuantScheme, Stored, Values, Vector},
     format::{ColumnTransform, Format},
 };
 use plimsoll_units::Bytes;
@@ -97,9 +98,8 @@ fn at_rest(linear: &Linear, format: Format, target: &Target, kernel: MatrixKerne
         (Encoding::Affine(scheme), MatrixKernel::Cuda) => {
             in_panels(scheme, module.outputs, linear.inputs)
         }
-        (Encoding::Mxfp4, MatrixKernel::Cuda) => {
-            let columns = linear.inputs.next_multiple_of(KERNEL_TILE_COLUMNS);
-            Encoding::Mxfp4.row_size(columns, dtype)
+        (encoding @ Encoding::Blocks(_), _) => {
+            encoding.row_size(linear.inputs, dtype)
                 * module.outputs.next_multiple_of(KERNEL_TILE_ROWS)
         }
         (encoding, _) => encoding.row_size(linear.inputs, dtype) * module.outputs,
@@ -160,15 +160,15 @@ pub fn staging(model: &ResolvedModel, target: &Target) -> Bytes {
         // Weights get their final layout on the host, and are copied straight into place.
         return Bytes(0);
     }
-    // A piece of floats is read, made a tensor, converted and reordered. A checkpoint's packed
-    // weights go through the same, whole.
+    // A piece of floats is read, made a tensor, converted and reordered. A checkpoint's affine
+    // weights go through the same, whole. Blocks are read straight into place.
     let copies_of_codes = if model.format.is_stored_packed() {
         3
     } else {
         1
     };
     let staging_of = |linear: &Linear| {
-        let codes = if linear.is_packed() {
+        let codes = if schemes(linear).next().is_some() {
             at_rest(linear, model.format, target, MatrixKernel::Backend)
         } else {
             Bytes(0)
@@ -195,16 +195,16 @@ pub fn matmul_scratch(
     let cublas = target.cublas_workspace();
     let module_scratch = |module: &Module| match module.encoding {
         Encoding::Floats => cublas,
-        _ if target.backend == BackendKind::Cpu => Bytes(0),
-        Encoding::Mxfp4 => {
-            // Beside what affine weights take, each code becomes an index, and each exponent too.
-            let rows = unpacked_block_rows(MXFP4_SCHEME, linear.inputs).min(linear.outputs());
-            let indices = F32 * (linear.inputs + linear.inputs / MXFP4_BLOCK);
-            (unpacked_row(MXFP4_SCHEME, linear.inputs, number) + indices) * rows + cublas
+        _ if target.backend == BackendKind::Cpu => {
+            Bytes(CPU_ROUNDED_BYTES as u64) * linear.inputs.div_ceil(CPU_STRETCH_COLUMNS) * tokens
+        }
+        Encoding::Blocks(block_type) => {
+            let rows = unpacked_block_rows(linear.inputs).min(linear.outputs());
+            decoded_row(block_type.scheme(), linear.inputs, number) * rows + cublas
         }
         Encoding::Affine(scheme) => {
-            let rows = unpacked_block_rows(scheme, linear.inputs).min(linear.outputs());
-            unpacked_row(scheme, linear.inputs, number) * rows + cublas
+            let rows = unpacked_block_rows(scheme.padded_columns(linear.inputs));
+            unpacked_row(scheme, linear.inputs, number) * rows.min(linear.outputs()) + cublas
         }
     };
     let mut scratch = linear
@@ -238,13 +238,30 @@ pub fn matmul_scratch(
 /// What looking tokens up in a packed table takes.
 pub fn lookup_scratch(table: &Linear, target: &Target, tokens: usize) -> Bytes {
     let number = target.activation_size();
-    let scratch = |scheme: QuantScheme| {
-        let codes = Bytes(scheme.row_bytes(table.inputs) as u64);
-        let unpacking = (unpacked_row(scheme, table.inputs, number) + codes) * tokens;
-        let rotation = number * 2 * table.inputs * tokens + target.cublas_workspace();
-        unpacking.max(rotation)
+    let scratch = |module: &Module| match module.encoding {
+        Encoding::Floats => Bytes(0),
+        Encoding::Blocks(block_type) => {
+            let packed = module.encoding.row_size(table.inputs, target.dtype);
+            (decoded_row(block_type.scheme(), table.inputs, number) + packed) * tokens
+        }
+        Encoding::Affine(scheme) => {
+            let codes = Bytes(scheme.row_bytes(table.inputs) as u64);
+            let unpacking = (unpacked_row(scheme, table.inputs, number) + codes) * tokens;
+            let rotation = number * 2 * table.inputs * tokens + target.cublas_workspace();
+            unpacking.max(rotation)
+        }
     };
-    schemes(table).map(scratch).sum()
+    table.modules.iter().map(scratch).sum()
+}
+
+/// Decoding a row of blocks makes its weights in f32, beside either their indices in a table or
+/// their copy in the activations' type. Each group's scale, min and two factors are in f32.
+fn decoded_row(scheme: BlockScheme, columns: usize, number: Bytes) -> Bytes {
+    let beside = match scheme.values {
+        Values::Integers => number,
+        Values::Table(_) | Values::Fp8 => F32,
+    };
+    (F32 + beside) * columns + F32 * 4 * columns.div_ceil(scheme.group)
 }
 
 /// Unpacking a row makes its weights in f32 and in the activations' type, and its zeros and scales

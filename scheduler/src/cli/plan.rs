@@ -1,12 +1,13 @@
 //! `plimsoll plan`: the plan that a worker would make on an otherwise empty GPU.
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, bail};
 use clap::{Args, builder::BoolishValueParser};
+use plimsoll_hub::Source;
 use plimsoll_kernels::Capability;
-use plimsoll_model::{Dtype, ResolvedModel, config::ModelSpec, headers::Headers};
+use plimsoll_model::{Dtype, ModelError, ResolvedModel, config::ModelSpec, headers::Headers};
 use plimsoll_plan::{
-    DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, kv_bytes_per_sequence,
-    kv_bytes_per_token,
+    DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, judge_choices,
+    kv_bytes_per_sequence, kv_bytes_per_token,
     options::{ModelOptions, PlanOptions},
     state_bytes,
 };
@@ -68,12 +69,19 @@ struct Answer {
 
 impl Plan {
     pub async fn run(self) -> Result<()> {
-        let folder = plimsoll_hub::locate_config(&self.model.model, self.model.revision()).await?;
-        let spec = ModelSpec::read(&folder)?;
+        let mut source = Source::new(&self.model.model, self.model.revision())?;
+        let path = match source.fetch_config().await {
+            Err(ModelError::NoChoice(mut choices)) => {
+                judge_choices(&mut choices, self.processor(), self.memory(), &self.options);
+                bail!("{choices}");
+            }
+            fetched => fetched?,
+        };
+        let spec = ModelSpec::read(&path)?;
         // A GPU holds weights in the planned type, so headers add only a check, an untied head, and
         // which modules a quantiser really packed.
-        let stored = if Headers::are_in(&folder) {
-            ResolvedModel::new(&spec, &Headers::read(&folder, &spec)?)?
+        let stored = if Headers::are_in(&path) {
+            ResolvedModel::new(&spec, &Headers::read(&path, &spec)?)?
         } else {
             ResolvedModel::from_config(spec)
         };
@@ -89,16 +97,19 @@ impl Plan {
         Ok(client::print(&(text + "\n"))?)
     }
 
+    fn processor(&self) -> Processor {
+        Processor::Card(self.capability)
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        let limit = self.options.memory_limit.unwrap_or(self.vram);
+        DeviceMemory::on_empty_card(limit.min(self.vram))
+    }
+
     fn answer(&self, model: &ResolvedModel) -> Result<Answer> {
-        let processor = Processor::Card(self.capability);
         let target =
-            Target::new(model, processor, Dtype::F16, &self.options).map_err(Error::msg)?;
-        let limit = self
-            .options
-            .memory_limit
-            .unwrap_or(self.vram)
-            .min(self.vram);
-        let memory = DeviceMemory::on_empty_card(limit);
+            Target::new(model, self.processor(), Dtype::F16, &self.options).map_err(Error::msg)?;
+        let memory = self.memory();
         let planner = Planner::new(model, &target, memory);
         let whole = planner.whole();
         let outcome = planner.plan(&whole);

@@ -1,6 +1,7 @@
 //! Runs one worker process for each device of this machine.
 
 use std::{
+    ffi::OsStr,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Output,
@@ -10,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
-use plimsoll_model::headers::Headers;
+use plimsoll_model::{ModelError, headers::Headers};
 use plimsoll_plan::{
     device::DeviceChoice,
     options::{EngineOptions, ModelOptions},
@@ -145,7 +146,7 @@ impl Supervisor {
         entry: &WorkerEntry,
         shutdown: &CancellationToken,
     ) -> Result<Option<String>> {
-        let mut child = self.spawn(device, folder, "--listen=127.0.0.1:0")?;
+        let mut child = self.spawn(device, folder.as_os_str(), &["--listen=127.0.0.1:0"])?;
         let monitoring = monitor(&mut child, entry, &self.dialer, self.engine.step_timeout);
         let outcome = shutdown.run_until_cancelled(monitoring).await;
         let _ = child.kill().await;
@@ -156,36 +157,55 @@ impl Supervisor {
     /// downloaded.
     async fn fetch_model(&self) -> Result<PathBuf> {
         let mut source = plimsoll_hub::Source::new(&self.model.model, self.model.revision())?;
-        let folder = source.fetch_config().await?;
-        if !Headers::are_in(&folder) {
+        let path = match source.fetch_config().await {
+            Err(ModelError::NoChoice(choices)) => {
+                // A worker lists the files again, and says which would fit its device.
+                let model = OsStr::new(&self.model.model);
+                let judged = self.refusal(self.devices[0], model, self.model.revision());
+                bail!("{}", judged.await?.unwrap_or(choices.to_string()));
+            }
+            fetched => std::path::absolute(fetched?)?,
+        };
+        if !Headers::are_in(&path) {
             for &device in &self.devices {
-                let check = self.spawn(device, &folder, "--check")?;
-                let output = output_of(check, self.engine.step_timeout)
-                    .await
-                    .with_context(|| format!("cannot ask {WORKER} whether the model fits"))?;
-                let cause = exit_reason(&String::from_utf8_lossy(&output.stdout), output.status);
-                ensure!(
-                    output.status.success(),
-                    "the model cannot run on {device}, so its weights were not fetched: {cause}"
-                );
+                if let Some(cause) = self.refusal(device, path.as_os_str(), None).await? {
+                    bail!(
+                        "the model cannot run on {device}, so its weights were not fetched: {cause}"
+                    );
+                }
             }
         }
-        Ok(source.fetch_all().await?)
+        Ok(std::path::absolute(source.fetch_all().await?)?)
     }
 
-    fn spawn(&self, device: DeviceChoice, folder: &Path, mode: &str) -> Result<Child> {
-        let folder = std::path::absolute(folder)?;
+    /// Asks a worker whether the model can run on a device, and returns why not.
+    async fn refusal(
+        &self,
+        device: DeviceChoice,
+        model: &OsStr,
+        revision: Option<&str>,
+    ) -> Result<Option<String>> {
+        let revision = format!("--revision={}", revision.unwrap_or_default());
+        let check = self.spawn(device, model, &["--check", &revision])?;
+        let output = output_of(check, self.engine.step_timeout)
+            .await
+            .with_context(|| format!("cannot ask {WORKER} whether the model fits"))?;
+        let cause = exit_reason(&String::from_utf8_lossy(&output.stdout), output.status);
+        Ok((!output.status.success()).then_some(cause))
+    }
+
+    fn spawn(&self, device: DeviceChoice, model: &OsStr, flags: &[&str]) -> Result<Child> {
         start_worker(self.logs, |worker| {
             if let Some(secret) = &self.dialer.secret {
                 worker.env("PLIMSOLL_WORKER_SECRET", secret.reveal());
             }
             let drain_seconds = self.drain_timeout.as_secs_f64();
             worker.arg(format!("--drain-timeout={drain_seconds}"));
-            worker.arg(mode);
+            worker.args(flags);
             worker.arg(format!("--device={device}"));
             worker.arg(format!("--parent={}", std::process::id()));
             worker.arg(format!("--model-name={}", self.model.name()));
-            worker.arg("--model").arg(folder);
+            worker.arg("--model").arg(model);
             worker.args(self.engine.to_args())
         })
     }

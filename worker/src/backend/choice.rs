@@ -9,7 +9,7 @@ use super::{
     portable::Portable,
     self_check::{self, ModelShapes},
 };
-use crate::Result;
+use crate::{Result, threads};
 
 /// Returns the target's backend if it gives right answers, and otherwise the portable one. The cuda
 /// backend's kernels stand in front of the portable one, and have [their own
@@ -25,10 +25,13 @@ pub fn choose(
     let portable = Portable::new(device, target.dtype);
     match target.backend {
         BackendKind::Portable | BackendKind::Cuda => Ok(Box::new(portable)),
-        BackendKind::Cpu => self_check::verified(
-            Box::new(Cpu::new(Isa::best(), target.dtype)),
-            portable,
-            &ModelShapes::of(model),
-        ),
+        BackendKind::Cpu => {
+            let fast = Box::new(Cpu::new(Isa::best(), target.dtype));
+            let backend = self_check::verified(fast, portable, &ModelShapes::of(model))?;
+            if backend.kind() == BackendKind::Cpu {
+                threads::take_from_libtorch();
+            }
+            Ok(backend)
+        }
     }
 }

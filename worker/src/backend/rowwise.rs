@@ -63,6 +63,29 @@ pub trait Rowwise {
     fn add(&self, x: &mut Tensor, more: &Tensor) -> Result<()> {
         Ok(x.f_add_(more).map(drop)?)
     }
+
+    /// The rows of `x` with these indices.
+    fn gather(&self, x: &Tensor, rows: &[i64]) -> Result<Tensor> {
+        let rows = Tensor::f_from_slice(rows)?.f_to_device(x.device())?;
+        Ok(x.f_index_select(0, &rows)?)
+    }
+
+    /// Multiplies these `rows` of `x` by their `weights`, and sums each run of `terms` of them in
+    /// f32.
+    fn weighted_sums(
+        &self,
+        x: &Tensor,
+        rows: &[i64],
+        weights: &[f32],
+        terms: usize,
+    ) -> Result<Tensor> {
+        let weights = Tensor::f_from_slice(weights)?.f_to_device(x.device())?;
+        Ok(self
+            .gather(x, rows)?
+            .f_view([-1, terms as i64, x.size2()?.1])?
+            .f_mul(&weights.f_view([-1, terms as i64, 1])?)?
+            .f_sum_dim_intlist(1, false, None)?)
+    }
 }
 
 pub struct Libtorch;

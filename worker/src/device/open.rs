@@ -1,5 +1,7 @@
 //! Opens a device: sets libtorch up for it, and measures what is in use before any tensor.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, ensure};
 use plimsoll_kernels::{Capability, Card};
 use plimsoll_plan::{
@@ -16,6 +18,9 @@ use super::{CONTEXT_GROWTH, Device, discovery::detect, driver, host, sim};
 const LARGE_CONTEXT: Bytes = Bytes::mib(600);
 /// What the heap of libtorch and of the worker itself takes, when the device is the CPU.
 const PROCESS: Bytes = Bytes::mib(64);
+
+/// libtorch's own choice of a number of threads, before anything has changed it.
+static PHYSICAL_CORES: LazyLock<usize> = LazyLock::new(|| tch::get_num_threads() as usize);
 
 impl Device {
     /// Call this before any other libtorch call and, for a physical GPU, before starting threads.
@@ -57,9 +62,9 @@ impl Device {
         // and its default cannot be told from a request.
         let cores = std::thread::available_parallelism()
             .map_or(1, usize::from)
-            .min(tch::get_num_threads() as usize);
+            .min(*PHYSICAL_CORES);
         let threads = options.threads.map_or(cores, usize::from);
-        tch::set_num_threads(threads as i32);
+        crate::threads::set_count(threads);
         let in_use = if capability.is_some() {
             Self::memory_outside_the_allocator()?
         } else {

@@ -94,12 +94,3 @@ extern "C" const char* plimsoll_host_floats(int64_t rows, int64_t columns, at::T
 extern "C" void plimsoll_trim_host_heap() { malloc_trim(0); }
 
 extern "C" const char* plimsoll_torch_version() { return TORCH_VERSION; }
-
-extern "C" size_t plimsoll_threads() { return at::get_num_threads(); }
-
-// Runs on libtorch's own OpenMP threads: a second pool would fight them for the cores.
-extern "C" void plimsoll_parallel_for(size_t tasks, void (*run)(const void*, size_t),
-                                      const void* context) {
-#pragma omp parallel for schedule(dynamic) num_threads(at::get_num_threads())
-  for (size_t task = 0; task < tasks; task++) run(context, task);
-}

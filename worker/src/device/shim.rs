@@ -42,13 +42,7 @@ unsafe extern "C" {
     safe fn plimsoll_host_floats(rows: i64, columns: i64, out: &mut *mut C_tensor)
     -> *const c_char;
     safe fn plimsoll_torch_version() -> *const c_char;
-    safe fn plimsoll_threads() -> usize;
     safe fn plimsoll_trim_host_heap();
-    fn plimsoll_parallel_for(
-        tasks: usize,
-        run: unsafe extern "C" fn(*const c_void, usize),
-        context: *const c_void,
-    );
 }
 
 fn check(message: *const c_char) -> Result<(), TchError> {
@@ -134,22 +128,4 @@ pub fn torch_version() -> String {
     // SAFETY: the pointer is a string literal.
     let version = unsafe { CStr::from_ptr(plimsoll_torch_version()) };
     version.to_string_lossy().into_owned()
-}
-
-/// The threads that [`parallel_for`] runs on.
-pub fn threads() -> usize {
-    plimsoll_threads()
-}
-
-/// Runs `task(0)` to `task(tasks - 1)` on libtorch's threads, and waits for them all.
-pub fn parallel_for<F: Fn(usize) + Sync>(tasks: usize, task: F) {
-    unsafe extern "C" fn run<F: Fn(usize)>(context: *const c_void, index: usize) {
-        // SAFETY: `context` is the `&F` passed below.
-        (unsafe { &*context.cast::<F>() })(index);
-    }
-    if tasks == 1 {
-        return task(0);
-    }
-    // SAFETY: `task` is `Sync`, and outlives the call.
-    unsafe { plimsoll_parallel_for(tasks, run::<F>, (&raw const task).cast()) }
 }

@@ -4,15 +4,14 @@ use anyhow::{Result, ensure};
 use plimsoll_kernels::{Capability, KernelGroup, KernelVariant, check::Suite};
 use plimsoll_model::{
     Dtype,
-    config::{DeltaHeads, Heads},
+    config::{BlockType, DeltaHeads, Heads},
 };
 
 use super::Report;
 use crate::{
     backend::{
-        kind_of,
         portable::Portable,
-        self_check::{ModelShapes, compare, tolerance},
+        self_check::{ModelShapes, compare},
     },
     device::Device,
 };
@@ -46,19 +45,21 @@ fn portable(device: &Device, dtype: Dtype) -> Result<String> {
             key_dim: 32,
             value_dim: 32,
             taps: 4,
+            is_tiled: false,
         }),
-        has_packed_weights: true,
+        has_affine_weights: true,
+        block_types: BlockType::GGML.map(|(block_type, ..)| block_type).to_vec(),
     };
     let on_gpu = Portable::new(device.torch(), dtype);
     let on_cpu = Portable::new(tch::Device::Cpu, dtype);
     let error = compare(&on_gpu, &on_cpu, &shapes)?;
-    let allowed = tolerance(kind_of(dtype));
     ensure!(
-        error <= allowed,
-        "it differs from the CPU by {error}, and {allowed} is allowed"
+        error <= 1.0,
+        "it differs from the CPU by {error} times what is allowed"
     );
+    let percent = 100.0 * error;
     Ok(format!(
-        "within {error:.4} of the CPU; {allowed} is allowed"
+        "differs from the CPU by {percent:.0}% of what is allowed"
     ))
 }
 

@@ -1,7 +1,11 @@
 //! A model on a device, with its KV cache. It runs one step at a time.
 
 use plimsoll_kernels::{Gpu, KernelGroup};
-use plimsoll_model::{ResolvedModel, headers::Headers, preprocessor::Preprocessor};
+use plimsoll_model::{
+    ResolvedModel,
+    headers::{FormatSettings, Headers},
+    preprocessor::Preprocessor,
+};
 use plimsoll_plan::{BackendKind, Measurements, MemoryPlan, StageDevice, StepLimits, Target};
 use plimsoll_units::{Bytes, Pages};
 use tch::{Kind, Tensor};
@@ -105,7 +109,7 @@ impl Runner {
     fn loader_for(&self, device: StageDevice) -> Loader<'_> {
         let checkpoint = Checkpoint {
             headers: &self.headers,
-            format: self.model.format,
+            settings: FormatSettings::of(&self.model),
         };
         match (device, self.host_backend.as_deref()) {
             (StageDevice::Host, Some(backend)) => Loader {

@@ -23,9 +23,9 @@ use crate::{
     weights::FileStamps,
 };
 
-/// Checks that a model can fit, from its `config.json` alone.
-pub fn check_fit(device: &mut Device, folder: &Path, options: &PlanOptions) -> Result<()> {
-    let stated = ResolvedModel::from_config(ModelSpec::read(folder)?);
+/// Checks that a model can fit, from its `config.json` or its GGUF header alone.
+pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Result<()> {
+    let stated = ResolvedModel::from_config(ModelSpec::read(path)?);
     let model = stated
         .quantized(options.quantize)
         .map_err(anyhow::Error::msg)?;
@@ -36,12 +36,12 @@ pub fn check_fit(device: &mut Device, folder: &Path, options: &PlanOptions) -> R
 }
 
 /// Loads a model. One that cannot run is refused before any weight is read.
-pub fn load(mut device: Device, folder: &Path, options: &PlanOptions) -> Result<Runner> {
-    let spec = ModelSpec::read(folder)?;
-    let headers = Headers::read(folder, &spec)?;
-    let file_stamps = FileStamps::take(folder)?;
+pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Runner> {
+    let spec = ModelSpec::read(path)?;
+    let headers = Headers::read(path, &spec)?;
+    let file_stamps = FileStamps::take(path)?;
     let stored = ResolvedModel::new(&spec, &headers)?;
-    let preprocessor = Preprocessor::read(folder, &stored)?;
+    let preprocessor = Preprocessor::read(path, &stored)?;
     let model = stored
         .quantized(options.quantize)
         .map_err(anyhow::Error::msg)?;

@@ -13,7 +13,7 @@ use super::{
     parts::{Linear, Norm},
 };
 use crate::{
-    Result,
+    Error, Result,
     backend::{
         ExpertMatrices,
         cuda::{KernelExperts, KernelMatrix},
@@ -130,25 +130,16 @@ pub struct ExpertLinear {
 }
 
 pub enum ExpertWeights {
-    ForBackend(Box<dyn ExpertMatrices>),
+    /// The parts' outputs are joined. There is one part, unless gates and ups are packed differently.
+    ForBackend(Vec<Box<dyn ExpertMatrices>>),
     ForKernels(KernelExperts),
 }
 
 impl ExpertLinear {
     fn load(loader: &Loader, kernel: MatrixKernel, linears: &[&config::Linear]) -> Result<Self> {
-        let layout = loader.backend.layout();
         let weights = match kernel {
-            MatrixKernel::Cuda => {
-                let matrices = read_each(loader, linears, |matrix| {
-                    KernelMatrix::upload(matrix, layout)
-                })?;
-                ExpertWeights::ForKernels(KernelExperts::new(matrices, layout.device)?)
-            }
-            MatrixKernel::Backend => {
-                let mut matrices = loader.backend.expert_matrices();
-                read_each(loader, linears, |matrix| matrices.push(matrix))?;
-                ExpertWeights::ForBackend(matrices)
-            }
+            MatrixKernel::Cuda => ExpertWeights::ForKernels(load_for_kernels(loader, linears)?),
+            MatrixKernel::Backend => ExpertWeights::ForBackend(load_for_backend(loader, linears)?),
         };
         let mut biases = None;
         if linears[0].bias {
@@ -160,25 +151,50 @@ impl ExpertLinear {
     }
 }
 
-/// Reads one matrix for each expert.
-fn read_each<M>(
-    loader: &Loader,
-    linears: &[&config::Linear],
-    mut upload: impl FnMut(HostMatrix) -> Result<M>,
-) -> Result<Vec<M>> {
+fn load_for_kernels(loader: &Loader, linears: &[&config::Linear]) -> Result<KernelExperts> {
+    let layout = loader.backend.layout();
     let mut matrices = Vec::new();
     for linear in linears {
         heartbeat::beat();
-        let own = loader.checkpoint.matrices(linear, &mut upload)?;
+        let upload = |matrix: HostMatrix| KernelMatrix::upload(matrix, layout);
+        let own = loader.checkpoint.matrices(linear, upload)?;
         if own.len() > 1 {
-            let problem = format!(
-                "{} is not quantised as the expert's other projection of the same input is, which \
-                 is not supported",
-                linear.modules[0].name
-            );
-            return Err(ModelError::file(loader.checkpoint.headers.folder(), problem).into());
+            return Err(packed_apart(loader, linear));
         }
         matrices.extend(own);
     }
-    Ok(matrices)
+    KernelExperts::new(matrices, layout.device)
+}
+
+/// Every expert must be cut into the same parts as the first.
+fn load_for_backend(
+    loader: &Loader,
+    linears: &[&config::Linear],
+) -> Result<Vec<Box<dyn ExpertMatrices>>> {
+    let mut parts = Vec::new();
+    let mut first_count = None;
+    for linear in linears {
+        heartbeat::beat();
+        let mut count = 0;
+        loader.checkpoint.matrices(linear, |matrix| {
+            if count == parts.len() {
+                parts.push(loader.backend.expert_matrices());
+            }
+            count += 1;
+            parts[count - 1].push(matrix)
+        })?;
+        if count != *first_count.get_or_insert(count) || (count > 1 && linear.bias) {
+            return Err(packed_apart(loader, linear));
+        }
+    }
+    Ok(parts)
+}
+
+fn packed_apart(loader: &Loader, linear: &config::Linear) -> Error {
+    let problem = format!(
+        "{} is not quantised as the expert's other projection of the same input is, which is not \
+         supported",
+        linear.modules[0].name
+    );
+    ModelError::file(loader.checkpoint.headers.path(), problem).into()
 }

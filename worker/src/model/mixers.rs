@@ -54,10 +54,14 @@ pub struct GatedDeltaNet {
 
 impl GatedDeltaNet {
     pub fn load(loader: &Loader, net: &config::GatedDeltaNet) -> Result<Self> {
+        let mut a_log = loader.read(&net.a_log)?;
+        if net.is_a_log_raised {
+            a_log = a_log.f_neg()?.f_log()?;
+        }
         Ok(Self {
             in_proj: Linear::load(loader, &net.in_proj)?,
             conv1d: loader.vector(&net.conv1d)?,
-            a_log: loader.vector(&net.a_log)?,
+            a_log: loader.upload(&a_log)?,
             dt_bias: loader.vector(&net.dt_bias)?,
             norm: Norm::load(loader, &net.norm)?,
             out_proj: Linear::load(loader, &net.out_proj)?,

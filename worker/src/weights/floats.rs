@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use plimsoll_model::{
     Dtype,
-    config::{Linear, Module, Rows, Stored},
+    config::{Linear, Module, Stored},
     headers::Headers,
 };
 use plimsoll_plan::PIECE_WEIGHTS;
 use tch::{Kind, Tensor};
 
+use super::parts_of;
 use crate::{Result, layout::kind_of};
 
 /// A matrix of floats that is read in pieces.
@@ -40,22 +41,16 @@ pub(super) fn read_stacked_rows(
     wanted: Range<usize>,
 ) -> Result<Tensor> {
     let mut parts = Vec::new();
-    let mut first_row = 0;
-    for module in modules {
-        let start = wanted.start.saturating_sub(first_row);
-        let end = wanted.end.saturating_sub(first_row).min(module.outputs);
-        first_row += module.outputs;
-        if start >= end {
-            continue;
-        }
+    for (index, outputs) in parts_of(modules, wanted) {
+        let module = &modules[index];
         let (name, shape) = linear.weight(module);
         parts.push(match linear.stored {
             Stored::Transposed => {
                 let whole = read_rows(headers, &name, &shape, 0..linear.inputs)?.f_tr()?;
-                whole.f_narrow(0, start as i64, (end - start) as i64)?
+                whole.f_narrow(0, outputs.start as i64, outputs.len() as i64)?
             }
             Stored::Rows | Stored::Patches(_) => {
-                read_outputs(headers, &name, &shape, module, start..end)?.f_flatten(1, -1)?
+                read_outputs(headers, &name, &shape, module, outputs)?.f_flatten(1, -1)?
             }
         });
     }
@@ -73,15 +68,9 @@ pub(super) fn read_outputs(
     module: &Module,
     outputs: Range<usize>,
 ) -> Result<Tensor> {
-    if module.rows == Rows::All {
-        return read_rows(headers, name, shape, outputs);
-    }
-    let first = module.stored_row(outputs.start);
-    let last = module.stored_row(outputs.end - 1);
-    let stored = read_rows(headers, name, shape, first..last + 1)?;
-    let index_of = |output| (module.stored_row(output) - first) as i64;
-    let indices: Vec<_> = outputs.map(index_of).collect();
-    Ok(stored.f_index_select(0, &Tensor::f_from_slice(&indices)?)?)
+    let (stored, dtype) = headers.find(name, shape)?;
+    let own_shape = [&[outputs.len()], &shape[1..]].concat();
+    tensor_of(&stored.read_outputs(module, outputs)?, &own_shape, dtype)
 }
 
 /// A range of a stored tensor's first dimension.
@@ -92,10 +81,8 @@ pub(super) fn read_rows(
     rows: Range<usize>,
 ) -> Result<Tensor> {
     let (stored, dtype) = headers.find(name, shape)?;
-    let row_shape = &shape[1..];
-    let row_bytes = row_shape.iter().product::<usize>() * dtype.size().0 as usize;
-    let bytes = stored.read_part(rows.start * row_bytes, rows.len() * row_bytes)?;
-    tensor_of(&bytes, &[&[rows.len()], row_shape].concat(), dtype)
+    let own_shape = [&[rows.len()], &shape[1..]].concat();
+    tensor_of(&stored.read_rows(rows)?, &own_shape, dtype)
 }
 
 pub(super) fn tensor_of(bytes: &[u8], shape: &[usize], dtype: Dtype) -> Result<Tensor> {

@@ -1,24 +1,24 @@
 //! Reads a checkpoint a piece at a time, so that the host never holds the whole model, or any large
 //! part twice.
 
+mod blocks;
 mod floats;
 mod formats;
 mod quantized;
 mod stamps;
 
+use std::ops::Range;
+
 use plimsoll_model::{
     config::{Linear, Module},
-    format::Format,
-    headers::Headers,
+    headers::{FormatSettings, Headers},
 };
 use tch::{Kind, Tensor};
 
 pub use self::{
+    blocks::Blocks,
     floats::Floats,
-    formats::{
-        at_load::{quantize, rotate},
-        mxfp4::Mxfp4,
-    },
+    formats::at_load::{quantize, rotate},
     quantized::{Columns, Quantized, Row},
     stamps::FileStamps,
 };
@@ -28,7 +28,7 @@ use crate::Result;
 pub enum HostMatrix<'a> {
     Floats(&'a Floats<'a>),
     Quantized(Quantized),
-    Mxfp4(Mxfp4),
+    Blocks(Blocks<'a>),
 }
 
 impl HostMatrix<'_> {
@@ -36,7 +36,7 @@ impl HostMatrix<'_> {
         match self {
             Self::Floats(floats) => floats.rows,
             Self::Quantized(packed) => packed.rows,
-            Self::Mxfp4(packed) => packed.rows,
+            Self::Blocks(blocks) => blocks.layout.rows,
         }
     }
 }
@@ -45,7 +45,7 @@ impl HostMatrix<'_> {
 #[derive(Clone, Copy)]
 pub struct Checkpoint<'a> {
     pub headers: &'a Headers,
-    pub format: Format,
+    pub settings: FormatSettings,
 }
 
 impl Checkpoint<'_> {
@@ -82,4 +82,16 @@ impl Checkpoint<'_> {
         let stored = floats::read_rows(self.headers, name, shape, 0..shape[0])?;
         Ok(stored.f_to_kind(Kind::Float)?)
     }
+}
+
+/// Cuts some rows of stacked modules into a part for each module that has any. A part is the
+/// module's index and its own outputs.
+fn parts_of(modules: &[Module], rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let parts = modules.iter().scan(0, move |first_row, module| {
+        let start = rows.start.saturating_sub(*first_row);
+        let end = rows.end.saturating_sub(*first_row).min(module.outputs);
+        *first_row += module.outputs;
+        Some(start..end)
+    });
+    parts.enumerate().filter(|(_, outputs)| !outputs.is_empty())
 }

@@ -1,10 +1,10 @@
 //! Packed weights in host memory: the one form that every format becomes, and every backend starts
 //! from.
 
-use std::thread;
-
 use half::f16;
 use plimsoll_model::config::{Bits, QuantScheme};
+
+use crate::threads;
 
 /// A `[rows, columns]` matrix whose weights are `(code − zero) × scale`.
 #[derive(Clone)]
@@ -73,7 +73,6 @@ impl Quantized {
         let width = self.row_bytes();
         let scheme = self.scheme;
         let columns = self.columns;
-        let fill = &fill;
         self.rows += count;
         self.codes.resize(self.rows * width, 0);
         self.zeros.resize(self.rows * groups, f16::ZERO);
@@ -82,24 +81,16 @@ impl Quantized {
         let zeros = self.zeros.chunks_mut(groups);
         let scales = self.scales.chunks_mut(groups);
         let rows = self.codes.chunks_mut(width).zip(zeros.zip(scales));
-        let mut rows: Vec<_> = rows.skip(first).enumerate().collect();
-        let threads = tch::get_num_threads().max(1) as usize;
-        let rows_per_thread = count.div_ceil(threads).max(1);
-        thread::scope(|scope| {
-            for rows in rows.chunks_mut(rows_per_thread) {
-                scope.spawn(move || {
-                    let mut codes = vec![0; columns];
-                    for (index, (packed, (zeros, scales))) in rows {
-                        let row = Row {
-                            codes: &mut codes,
-                            zeros,
-                            scales,
-                        };
-                        fill(*index, row);
-                        pack(scheme, &codes, packed);
-                    }
-                });
-            }
+        let new_rows = rows.skip(first).enumerate();
+        threads::for_each(new_rows, |(index, (packed, (zeros, scales)))| {
+            let mut codes = vec![0; columns];
+            let row = Row {
+                codes: &mut codes,
+                zeros,
+                scales,
+            };
+            fill(index, row);
+            pack(scheme, &codes, packed);
         });
     }
 }

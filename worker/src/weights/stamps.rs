@@ -28,10 +28,9 @@ struct Stamp {
 }
 
 impl FileStamps {
-    pub fn take(folder: &Path) -> Result<Self, ModelError> {
+    pub fn take(model: &Path) -> Result<Self, ModelError> {
         let mut files = Vec::new();
-        for name in weight_files(folder)? {
-            let path = folder.join(name);
+        for path in weight_files(model)? {
             let unreadable = |error: io::Error| ModelError::file(&path, error);
             let file = File::open(&path).map_err(unreadable)?;
             let stamp = stamp_of(&file).map_err(unreadable)?;

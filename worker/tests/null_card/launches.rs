@@ -164,10 +164,17 @@ fn steps_keep_to_their_budgets_on_hopper() {
 }
 
 #[test]
-fn experts_and_recurrent_layers_decode_in_one_graph_and_prefill_with_one_wait() {
+fn experts_recurrent_layers_and_blocks_decode_in_one_graph_and_prefill_with_one_wait() {
     NullCard::AMPERE.run(|| {
         let device = card::open("");
-        for model in ["mixtral_awq", "gpt_oss_mxfp4", "gemma4_moe", "qwen3_5_moe"] {
+        for model in [
+            "mixtral_awq",
+            "gpt_oss_mxfp4",
+            "gemma4_moe",
+            "qwen3_5_moe",
+            "gguf/mixed.gguf",
+            "fp8_blocks",
+        ] {
             let mut runner = card::load(&device, &rig::model(model), "");
             runner
                 .resize_cache(&Default::default(), Pages(256))

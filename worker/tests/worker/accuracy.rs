@@ -50,18 +50,29 @@ fn gptq_and_awq_match_their_own_tools_on_every_backend() {
     assert_matches("quantized.json");
 }
 
+#[test]
+fn gguf_files_of_every_architecture_and_type_match_transformers_on_every_backend() {
+    assert_matches("gguf.json");
+}
+
+#[test]
+fn fp8_and_compressed_tensors_match_their_own_tools_on_every_backend() {
+    assert_matches("scaled.json");
+}
+
 fn assert_matches(reference: &str) {
     let rig = Rig::take();
     let Tiny { prompt_ids, cases } = rig::reference(reference);
     for case in cases {
-        let key = if case.rope_parameters.is_null() {
-            "unread"
-        } else {
-            "rope_parameters"
-        };
-        let folder = rig::model_with(&case.model, key, case.rope_parameters.clone());
+        let has_own_rope = !case.rope_parameters.is_null();
+        let amend =
+            || rig::model_with(&case.model, "rope_parameters", case.rope_parameters.clone());
+        let copy = has_own_rope.then(amend);
+        let original = rig::model(&case.model);
+        let path = copy.as_ref().map_or(&*original, |copy| copy.path());
         for (device, flags, backend, tolerance) in [
             ("cpu", "--dtype f32", "cpu", 1e-3),
+            ("cpu", "--dtype f16", "cpu", 0.4),
             ("cpu", "--dtype f32 --backend portable", "portable", 1e-3),
             ("sim:1GiB", "--dtype f32", "portable", 1e-3),
             ("sim:1GiB", "--dtype f16", "cuda", 0.05),
@@ -69,7 +80,7 @@ fn assert_matches(reference: &str) {
             ("sim:1GiB@7.5", "", "cuda", 0.05),
             ("sim:1GiB@7.5", "--backend portable", "portable", 0.05),
         ] {
-            let mut runner = rig.load(device, folder.path(), flags);
+            let mut runner = rig.load(device, path, flags);
             let name = runner.backend_name();
             assert!(name.starts_with(backend), "{device} {flags}: {name}");
             let mut error = f32::INFINITY;

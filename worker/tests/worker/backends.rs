@@ -1,8 +1,9 @@
 //! The cpu backend against the portable one.
 
+use plimsoll_kernels::{Encoding, blocks::BlockLayout};
 use plimsoll_model::{
     Dtype,
-    config::{Activation, Bits, DeltaHeads, Heads, QuantScheme},
+    config::{Activation, Bits, BlockType, DeltaHeads, Heads, QuantScheme, WHOLE_ROW},
 };
 use plimsoll_plan::BackendKind;
 use plimsoll_worker::{
@@ -12,7 +13,7 @@ use plimsoll_worker::{
         Rowwise,
         cpu::{Cpu, Isa},
         portable::Portable,
-        self_check::{self, ModelShapes, cases, difference, tolerance},
+        self_check::{self, ModelShapes, cases, difference, packed_tolerance, tolerance},
     },
     batch::Batch,
     weights::HostMatrix,
@@ -54,12 +55,15 @@ fn heads(dim: impl Strategy<Value = usize>) -> impl Strategy<Value = Heads> {
 
 fn delta_heads() -> impl Strategy<Value = DeltaHeads> {
     let sizes = (1..3_usize, 1..4_usize, 1..40_usize, 1..40_usize, 1..6_usize);
-    sizes.prop_map(|(key, group, key_dim, value_dim, taps)| DeltaHeads {
-        key,
-        value: key * group,
-        key_dim,
-        value_dim,
-        taps,
+    (sizes, any::<bool>()).prop_map(|((key, group, key_dim, value_dim, taps), is_tiled)| {
+        DeltaHeads {
+            key,
+            value: key * group,
+            key_dim,
+            value_dim,
+            taps,
+            is_tiled,
+        }
     })
 }
 
@@ -67,6 +71,12 @@ fn schemes() -> impl Strategy<Value = Option<QuantScheme>> {
     let bits = select(&[Bits::Four, Bits::Eight][..]);
     let scheme = (bits, 1..100_usize).prop_map(|(bits, group)| QuantScheme { bits, group });
     proptest::option::weighted(0.7, scheme)
+}
+
+fn block_types() -> impl Strategy<Value = BlockType> {
+    let fp8 = [32, 128, WHOLE_ROW].map(|block| BlockType::Fp8 { block });
+    let ggml = BlockType::GGML.map(|(block_type, ..)| block_type);
+    select([&ggml[..], &fp8].concat())
 }
 
 /// Steps that mix decodes with short and long chunks.
@@ -110,11 +120,12 @@ proptest! {
         for isa in Isa::available() {
             let got = cases::matmuls(&Cpu::new(isa, dtype), shape, scheme).unwrap();
             let error = difference(&got, &expected);
-            prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
+            let allowed = if scheme.is_some() { packed_tolerance } else { tolerance };
+            prop_assert!(error <= allowed(portable.layout().weights), "{isa}: {error}");
         }
     }
 
-    /// In bf16 with AVX2 or better, these are the matmuls whose inputs are rounded to bytes.
+    /// In 16 bits with AVX2 or better, these are the matmuls whose inputs are rounded to bytes.
     #[test]
     fn cpu_products_of_rotated_columns_match_and_do_not_depend_on_the_batch(
         dtype in dtypes(),
@@ -134,7 +145,7 @@ proptest! {
             let batched = matmuls(&Cpu::new(isa, dtype), tokens);
             let alone = matmuls(&Cpu::new(isa, dtype), 1);
             let error = difference(&batched, &matmuls(&portable, tokens));
-            prop_assert!(error <= tolerance(portable.layout().weights), "{isa}: {error}");
+            prop_assert!(error <= packed_tolerance(portable.layout().weights), "{isa}: {error}");
             prop_assert_eq!(&batched[..rows], &alone[..rows], "{}", isa);
         }
     }
@@ -171,20 +182,47 @@ proptest! {
     }
 
     #[test]
-    fn cpu_grouped_products_of_mxfp4_match_however_rows_are_shared_out(
-        busy in 1..30_usize,
+    fn cpu_grouped_products_of_blocks_match_however_rows_are_shared_out(
+        dtype in dtypes(),
+        block_type in block_types(),
+        busy in prop_oneof![4 => 1..30_usize, 1 => 90..200_usize],
         others in vec(prop_oneof![Just(0), 1..9_usize], 0..9),
         rows in 1..200_usize,
-        blocks in 1..6_usize,
+        columns in 1..700_usize,
     ) {
         let _rig = Rig::take();
-        let tokens = [others, vec![busy]].concat();
-        let run = |backend: &dyn Backend| {
-            cases::mxfp4_experts(backend, &tokens, rows, 32 * blocks).unwrap()
-        };
-        let expected = run(&Portable::new(Device::Cpu, Dtype::F32));
+        let tokens = [vec![busy], others].concat();
+        let columns = columns.next_multiple_of(Encoding::Blocks(block_type).column_multiple());
+        let layout = BlockLayout::new(block_type, rows, columns);
+        let portable = Portable::new(Device::Cpu, dtype);
+        let expected = cases::block_experts(&portable, &tokens, layout).unwrap();
         for isa in Isa::available() {
-            prop_assert!(difference(&run(&Cpu::new(isa, Dtype::F32)), &expected) < 1e-5, "{isa}");
+            let got = cases::block_experts(&Cpu::new(isa, dtype), &tokens, layout).unwrap();
+            let error = difference(&got, &expected);
+            prop_assert!(error <= packed_tolerance(portable.layout().weights), "{isa}: {error}");
+        }
+    }
+
+    /// Inputs that are whole numbers up to 127 in each span are not changed by rounding.
+    #[test]
+    fn cpu_products_of_bytes_are_those_of_floats_and_do_not_depend_on_the_batch(
+        block_type in block_types(),
+        tokens in 1..20_i64,
+        rows in 1..100_usize,
+    ) {
+        let _rig = Rig::take();
+        let layout = BlockLayout::new(block_type, rows, 512);
+        let x = (wave(&[tokens, 512]) * 127).round();
+        let _ = x.slice(1, 0, None, 16).fill_(-127);
+        let product = |isa, dtype, x: &Tensor| {
+            let matrix = cases::random_blocks(&Cpu::new(isa, dtype), layout).unwrap();
+            Vec::<f32>::try_from(matrix.multiply(x).unwrap().view(-1)).unwrap()
+        };
+        for isa in Isa::available() {
+            let batched = product(isa, Dtype::F16, &x);
+            let error = difference(&batched, &product(isa, Dtype::F32, &x));
+            prop_assert!(error < 1e-3, "{isa}: {error}");
+            prop_assert_eq!(&batched[..rows], product(isa, Dtype::F16, &x.narrow(0, 0, 1)));
         }
     }
 
@@ -352,8 +390,10 @@ fn a_backend_that_fails_its_self_check_is_replaced() {
                 key_dim: 128,
                 value_dim: 128,
                 taps: 4,
+                is_tiled: false,
             }),
-            has_packed_weights: true,
+            has_affine_weights: true,
+            block_types: vec![BlockType::Q4K],
         };
         let chosen = self_check::verified(fast, portable, &shapes).unwrap();
         let expected = match fault {

@@ -30,6 +30,8 @@ fn without_any_one_kernel_a_model_gives_the_same_results_inside_its_plan() {
         ("gemma4", ""),
         ("gemma4_moe", ""),
         ("gpt_oss_mxfp4", ""),
+        ("gguf/mixed.gguf", ""),
+        ("fp8_blocks", ""),
         ("qwen3_5_moe", "--quantize int8"),
     ] {
         let load = |more: &str| {

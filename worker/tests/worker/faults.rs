@@ -199,6 +199,20 @@ fn with_experts_windows_or_recurrent_state_every_stream_ends_with_the_same_token
 }
 
 #[test]
+fn with_a_gguf_file_every_stream_ends_with_the_same_tokens() {
+    let rig = Rig::take();
+    let bursts = quick_or_full(&BURSTS[2..], &BURSTS[..]);
+    for flags in [
+        "--dtype f32 --kv-cache-tokens 128",
+        "--dtype f16 --kv-cache-tokens 512",
+    ] {
+        let same = |got: &[u32], expected: &[u32]| assert_eq!(got, expected, "{flags}");
+        let model = "gguf/mixed.gguf";
+        fail_everywhere(&rig, model, flags, Sampling::GREEDY, bursts, same);
+    }
+}
+
+#[test]
 fn the_ladder_is_taken_in_order() {
     let rig = Rig::take();
     let mut stand_in = StandIn::new(rig.load("sim:1GiB", &rig::model("tiny"), "--dtype f32"), "");

@@ -22,5 +22,6 @@ mod sampling;
 mod sharing;
 mod simulator;
 mod stand_in;
+mod threads;
 mod vision;
 mod windows;

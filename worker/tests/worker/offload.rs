@@ -38,7 +38,8 @@ fn offloaded_layers_give_the_same_logits() {
         .map(|tokens| tokens.split_at(tokens.len() - 3));
     for (tied, flags, small_gpu, tolerance) in [
         (true, "--dtype f16", "sim:440MiB", 0.05),
-        (false, "--dtype f16 --quantize int4", "sim:440MiB", 0.05),
+        // On the CPU, the inputs of packed weights are rounded to bytes.
+        (false, "--dtype f16 --quantize int4", "sim:440MiB", 0.25),
         (false, "--dtype f32", "sim:470MiB", 1e-3),
     ] {
         let folder = model(tied);

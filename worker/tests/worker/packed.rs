@@ -168,3 +168,25 @@ fn what_cannot_be_unpacked_is_refused_by_name() {
     let message = refusal(folder.path(), "");
     assert!(message.contains("1.mlp.up_proj.g_idx does not give each group 32 columns"));
 }
+
+#[test]
+fn the_weights_of_a_gguf_file_take_within_3_percent_of_its_size() {
+    let rig = Rig::take();
+    let path = rig::model("gguf/mixed.gguf");
+    let file_bytes = path.metadata().unwrap().len();
+    for flags in ["--dtype f16", "--dtype f16 --backend portable"] {
+        let before = shim::card_memory().unwrap().allocated;
+        let runner = rig.load("sim:1GiB", &path, flags);
+        let planned = runner.plan.weights.0;
+        assert!(
+            planned.abs_diff(file_bytes) < file_bytes * 3 / 100,
+            "{planned}"
+        );
+        // Each tensor is rounded up to 512 bytes, which shows in so small a model.
+        let held = shim::card_memory().unwrap().allocated - before;
+        assert!(
+            held.abs_diff(planned) < 24 << 10,
+            "{flags}: {held} for {planned}"
+        );
+    }
+}

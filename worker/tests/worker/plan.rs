@@ -19,6 +19,20 @@ use crate::{
     stand_in::{StandIn, job, steered},
 };
 
+const PACKED_MODELS: [&str; 11] = [
+    "gptq4_act_order",
+    "gptq4_v2",
+    "gptq8",
+    "awq_partial",
+    "compressed_act_order",
+    "compressed_fp8",
+    "compressed_int8",
+    "fp8_blocks",
+    "modelopt_fp8",
+    "gguf/mixed.gguf",
+    "gguf/granitemoe.gguf",
+];
+
 /// What `plimsoll plan` works out: from `config.json` alone, for an empty GPU.
 pub fn on_paper(
     folder: &Path,
@@ -182,12 +196,12 @@ fn the_worst_step_of_every_architecture_and_format_is_inside_its_plan() {
         "vocab_size": 100,
     });
     let large_head = json!({"hidden_size": 1024, "vocab_size": 9000});
-    let copy_of = |name| rig::model_with(name, "unread", json!(0));
     let mut folders = Vec::from([&wide, &qwen3, &gpt2, &large_head].map(rig::random_model));
-    folders.push(copy_of("mistral"));
+    folders.push(rig::model_with("mistral", "unread", json!(0)));
     let num_float_models = folders.len();
-    folders.extend(["gptq4_act_order", "gptq4_v2", "gptq8", "awq_partial"].map(copy_of));
-    for (index, folder) in folders.iter().enumerate() {
+    let mut paths = Vec::from_iter(folders.iter().map(|folder| folder.path().to_owned()));
+    paths.extend(PACKED_MODELS.map(rig::model));
+    for (index, path) in paths.iter().enumerate() {
         let choices: &[&str] = if index < num_float_models {
             &["", "--quantize int8", "--quantize int4"]
         } else {
@@ -196,9 +210,9 @@ fn the_worst_step_of_every_architecture_and_format_is_inside_its_plan() {
         for &quantize in choices {
             for (capability, slack) in [("8.6", 1), ("8.6", 400), ("7.5", 100)] {
                 let memory = |least| least + Bytes::mib(slack);
-                let paper = on_paper(folder.path(), capability, quantize, memory);
+                let paper = on_paper(path, capability, quantize, memory);
                 let device = format!("sim:{}@{capability}", paper.memory.limit.0);
-                let mut runner = rig.load(&device, folder.path(), quantize);
+                let mut runner = rig.load(&device, path, quantize);
                 let measured = start::probe(&mut runner, paper.step(), 2).unwrap();
                 let ratio = measured.0 as f64 / paper.workspace().0 as f64;
                 assert!(

@@ -35,7 +35,7 @@ impl Rig {
         // The simulator must be there before libtorch is first used.
         SIMULATOR.call_once(|| _ = rig.device("sim:1GiB"));
         sim::set_neighbour(Bytes(0));
-        tch::set_num_threads(2);
+        plimsoll_worker::threads::set_count(2);
         rig
     }
 

@@ -3,6 +3,7 @@
 
 mod bad_networks;
 mod cache;
+mod gguf;
 mod mirrors;
 
 use std::{
@@ -27,7 +28,12 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let hub = MockHub::start(&original());
+        Self::of(&original())
+    }
+
+    /// A hub that has the files of this folder.
+    fn of(folder: &Path) -> Self {
+        let hub = MockHub::start(folder);
         Self {
             endpoint: hub.url.clone(),
             hub,

@@ -46,6 +46,7 @@ impl Case for DeltaNetCase {
             value_heads: heads.value as u32,
             key_dim: heads.key_dim as u32,
             value_dim: heads.value_dim as u32,
+            is_tiled: heads.is_tiled.into(),
         };
 
         let mut steps_taken = vec![0; sequences];

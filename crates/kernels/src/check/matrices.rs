@@ -2,12 +2,13 @@
 
 use bytemuck::Zeroable;
 use half::f16;
-use plimsoll_model::config::{MXFP4_BLOCK, QuantScheme};
+use plimsoll_model::config::QuantScheme;
 use rand::{Rng, RngCore};
 
 use super::{Bench, Case, Columns};
 use crate::{
-    Encoding, Kernel, Matrix, Mxfp4Rows, PackedRows, PackedWeights, Result,
+    Encoding, Kernel, Matrix, PackedRows, PackedWeights, Result,
+    blocks::{BlockLayout, BlockPanels},
     ops::{Activate, Dequantize, Embed, Formula, Matmul},
     sizes::KERNEL_TILE_ROWS,
     step::{FROM_LAST_STEP, Row, SampleResult},
@@ -30,24 +31,18 @@ impl MatrixShape {
                 return Ok(Matrix::of_numbers(numbers, rows, columns));
             }
             Encoding::Affine(scheme) => self.random_affine(bench, scheme, bound),
-            Encoding::Mxfp4 => self.random_mxfp4(bench, bound),
+            Encoding::Blocks(block_type) => {
+                let layout = BlockLayout::new(block_type, rows, columns);
+                let panels = BlockPanels::random(&layout, bound, &mut bench.rng);
+                let codes = bench.upload(&panels.codes)?;
+                return Ok(Matrix::of_blocks(
+                    codes,
+                    bench.upload(&panels.levels)?,
+                    &layout,
+                ));
+            }
         };
         Ok(packed.matrix(bench.upload(&packed.codes)?, bench.upload(&packed.levels)?))
-    }
-
-    fn random_mxfp4(&self, bench: &mut Bench, bound: f32) -> PackedWeights {
-        let Self { rows, columns, .. } = *self;
-        let mut codes = vec![0; rows * columns / 2];
-        bench.rng.fill_bytes(&mut codes);
-        let largest = (127.0 + (bound / 4.0).log2()) as u8;
-        let mut exponents = vec![0; rows * columns / MXFP4_BLOCK];
-        exponents.fill_with(|| bench.rng.random_range(largest - 2..=largest));
-        PackedWeights::of_mxfp4(&Mxfp4Rows {
-            rows,
-            columns,
-            codes: &codes,
-            exponents: &exponents,
-        })
     }
 
     fn random_affine(&self, bench: &mut Bench, scheme: QuantScheme, bound: f32) -> PackedWeights {

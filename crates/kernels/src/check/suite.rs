@@ -1,7 +1,8 @@
 //! The cases that cover a model's kernels, or all of them.
 
 use plimsoll_model::config::{
-    Activation, Bits, DeltaHeads, Experts, Heads, Linear, ModelSpec, QuantScheme, distinct,
+    Activation, Bits, BlockType, DeltaHeads, Experts, Heads, Linear, ModelSpec, QuantScheme,
+    WHOLE_ROW, distinct,
 };
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,6 @@ use super::{
 };
 use crate::{
     Encoding, Gpu, KernelGroup, Result,
-    matrix::WHOLE_ROW,
     ops::{Formula, Matmul},
     routing::RoutingShape,
 };
@@ -91,10 +91,16 @@ impl Suite {
             is_aligned,
             is_tall,
         };
+        // Between them, these types take every branch of the decoder of blocks.
+        let blocks = |block_type, is_tall| kind(Encoding::Blocks(block_type), true, is_tall);
         Self {
             head_dims: vec![64, 80, 128, 256, 512],
             delta_key_dims: vec![128],
-            expert_encodings: vec![Encoding::Numbers, affine(Bits::Four, 64), Encoding::Mxfp4],
+            expert_encodings: vec![
+                Encoding::Numbers,
+                affine(Bits::Four, 64),
+                Encoding::Blocks(BlockType::Mxfp4),
+            ],
             matrices: vec![
                 kind(Encoding::Numbers, true, true),
                 kind(Encoding::Numbers, false, false),
@@ -102,6 +108,10 @@ impl Suite {
                 kind(affine(Bits::Four, 128), true, true),
                 kind(affine(Bits::Eight, 64), true, true),
                 kind(affine(Bits::Eight, WHOLE_ROW), false, false),
+                blocks(BlockType::Q5K, true),
+                blocks(BlockType::Q6K, false),
+                blocks(BlockType::Iq4Xs, false),
+                blocks(BlockType::Fp8 { block: 128 }, true),
             ],
         }
     }
@@ -196,7 +206,7 @@ impl MatrixKind {
             Encoding::Affine(QuantScheme { group, .. }) if group < WHOLE_ROW => {
                 least.max(group + 8)
             }
-            _ => least,
+            _ => least.next_multiple_of(self.encoding.column_multiple()),
         };
         if self.is_aligned {
             columns
@@ -311,6 +321,7 @@ fn delta_net_case(key_dim: usize) -> DeltaNetCase {
             key_dim,
             value_dim: 32,
             taps: 4,
+            is_tiled: false,
         },
         // Prompts of both forms, decodes, and each form after the other.
         steps: vec![vec![37, 2], vec![1, 1], vec![4, 19], vec![5, 1]],
@@ -323,7 +334,7 @@ fn experts_cases(encoding: Encoding) -> [ExpertsCase; 4] {
     // A row of one group compiles to another program.
     let width = match encoding {
         Encoding::Affine(QuantScheme { group, .. }) if group < WHOLE_ROW => group + 64,
-        _ => 96,
+        _ => 96_usize.next_multiple_of(encoding.column_multiple()),
     };
     [5, 30, 60, 100].map(|tokens| ExpertsCase {
         routing: RoutingShape {

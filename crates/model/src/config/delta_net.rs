@@ -15,6 +15,8 @@ pub struct GatedDeltaNet {
     /// `[channels, 1, taps]`
     pub conv1d: Vector,
     pub a_log: Vector,
+    /// Whether the checkpoint has `−exp(a_log)` in place of `a_log`.
+    pub is_a_log_raised: bool,
     pub dt_bias: Vector,
     pub norm: Norm,
     pub out_proj: Linear,
@@ -38,15 +40,21 @@ pub struct DeltaHeads {
     pub value_dim: usize,
     /// The tokens that the convolution sees, the current one among them.
     pub taps: usize,
+    /// Whether the value heads take the key heads in turn. Otherwise neighbours share one.
+    pub is_tiled: bool,
 }
 
 impl DeltaHeads {
     /// This is added to the squared length of a query or a key before that is made 1.
     pub const LENGTH_EPS: f32 = 1e-6;
 
-    /// The value heads that share one key head.
-    pub fn group(self) -> usize {
-        self.value / self.key
+    /// The query and key head that a value head reads.
+    pub fn key_head(self, value_head: usize) -> usize {
+        if self.is_tiled {
+            value_head % self.key
+        } else {
+            value_head / (self.value / self.key)
+        }
     }
 
     pub fn key_width(self) -> usize {

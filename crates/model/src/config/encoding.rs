@@ -3,14 +3,8 @@
 use plimsoll_units::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::BlockType;
 use crate::Dtype;
-
-/// The weights that share an exponent in MXFP4.
-pub const MXFP4_BLOCK: usize = 32;
-/// What each 4-bit code of MXFP4 stands for.
-pub const MXFP4_VALUES: [f32; 16] = [
-    0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0,
-];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Encoding {
@@ -18,8 +12,8 @@ pub enum Encoding {
     Floats,
     /// Each weight is an integer code, which the scheme says how to decode.
     Affine(QuantScheme),
-    /// Each weight is one of [`MXFP4_VALUES`], times `2 ^ (exponent − 127)` for its block.
-    Mxfp4,
+    /// Each weight is a code, which is scaled by the levels of its block.
+    Blocks(BlockType),
 }
 
 impl Encoding {
@@ -38,7 +32,7 @@ impl Encoding {
     /// The scheme of an affine encoding.
     pub fn scheme(self) -> Option<QuantScheme> {
         match self {
-            Self::Floats | Self::Mxfp4 => None,
+            Self::Floats | Self::Blocks(_) => None,
             Self::Affine(scheme) => Some(scheme),
         }
     }
@@ -47,7 +41,7 @@ impl Encoding {
     pub fn row_size(self, columns: usize, dtype: Dtype) -> Bytes {
         match self {
             Self::Floats => dtype.size() * columns,
-            Self::Mxfp4 => Bytes((columns / 2 + columns / MXFP4_BLOCK) as u64),
+            Self::Blocks(block_type) => Bytes(block_type.scheme().row_bytes(columns) as u64),
             Self::Affine(scheme) => {
                 let codes = Bytes(scheme.row_bytes(columns) as u64);
                 codes + QuantScheme::ZERO_AND_SCALE * scheme.groups(columns)
@@ -95,8 +89,12 @@ impl QuantScheme {
         self.group.next_multiple_of(self.bits.per_word())
     }
 
+    pub fn padded_columns(self, columns: usize) -> usize {
+        self.groups(columns) * self.padded_group()
+    }
+
     /// The bytes of one row's codes in memory.
     pub fn row_bytes(self, columns: usize) -> usize {
-        self.groups(columns) * self.padded_group() * self.bits as usize / 8
+        self.padded_columns(columns) * self.bits as usize / 8
     }
 }

@@ -1,38 +1,49 @@
 //! `config.json`: a model's architecture and sizes.
 
 mod attention;
+mod blocks;
+mod compressed_tensors;
 mod delta_net;
 mod encoding;
 mod experts;
 mod families;
+mod gptq_awq;
 mod keys;
 mod layer;
 mod parts;
 mod quant_method;
-mod quantization;
+mod small_floats;
 mod vision;
 
 use std::path::Path;
 
 use plimsoll_units::Tokens;
 
+pub(crate) use self::small_floats::fp8;
 pub use self::{
     attention::{Attention, Heads},
+    blocks::{BlockScheme, BlockType, CHUNK_COLUMNS, ScaleType, Values, WHOLE_ROW},
     delta_net::{DeltaHeads, GatedDeltaNet},
-    encoding::{Bits, Encoding, MXFP4_BLOCK, MXFP4_VALUES, QuantScheme},
+    encoding::{Bits, Encoding, QuantScheme},
     experts::{Experts, MAX_EXPERTS, Router, SharedExpert},
     layer::{FeedForward, Layer, Mixer, Mlp, Norms, PerLayerInput},
     parts::{Activation, Linear, Module, Norm, Rows, Stored, Vector},
     quant_method::FILES as QUANTIZATION_FILES,
     vision::{Family, Tower, Vision},
 };
-use crate::{ModelError, files::JsonFile, format::Format, rope::Rope};
+use crate::{
+    ModelError,
+    files::JsonFile,
+    format::Format,
+    gguf::{self, Gguf},
+    rope::Rope,
+};
 
 /// No real size comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 /// The start-up check runs with the model's head size, before the memory plan is made.
 const MAX_HEAD_DIM: usize = 1024;
-const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_LAYERS: usize = 4096;
 
 /// A model as its config alone describes it. A [`ResolvedModel`](crate::ResolvedModel) adds what
 /// the checkpoint and the flags say.
@@ -65,6 +76,8 @@ pub struct ModelSpec {
     pub(crate) stated_scheme: Option<QuantScheme>,
     /// The settings say that groups are scattered, so a module cannot do without its `g_idx`.
     pub(crate) act_order: bool,
+    /// The rows and columns that share a scale, if the settings say that FP8 is scaled by blocks.
+    pub(crate) stated_block: Option<[usize; 2]>,
 }
 
 /// A token has a further input for each layer: `table[token] × table_multiplier` plus
@@ -80,7 +93,20 @@ pub struct PerLayerEmbeddings {
 }
 
 impl ModelSpec {
-    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+    /// `model` is a folder or a GGUF file.
+    pub fn read(model: &Path) -> Result<Self, ModelError> {
+        if gguf::is_gguf(model) {
+            return Ok(Gguf::open(model)?.model()?.0);
+        }
+        Self::read_folder(model)
+    }
+
+    /// The model that a config describes, with no quantisation.
+    pub(crate) fn of_config(file: &JsonFile) -> Result<Self, ModelError> {
+        families::read(file)
+    }
+
+    fn read_folder(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join("config.json");
         let missing = || {
             ModelError::file(
@@ -89,7 +115,7 @@ impl ModelSpec {
             )
         };
         let file = JsonFile::read(&path)?.ok_or_else(missing)?;
-        quantization::apply(folder, &file, families::read(&file)?)
+        quant_method::apply(folder, &file, Self::of_config(&file)?)
     }
 
     /// A model of floats that has only these parts, and a head of its own.
@@ -115,17 +141,24 @@ impl ModelSpec {
             format: Format::Floats,
             stated_scheme: None,
             act_order: false,
+            stated_block: None,
         }
     }
 
-    /// Says that the final norm, and those around each part of a layer, store their weights less 1.
-    fn offset_norms(&mut self) {
-        self.norm.weight_offset = 1.0;
+    /// Says how much to add to the stored weights of the final norm, of those around each part of a
+    /// layer, and of those on queries and keys.
+    pub(crate) fn offset_norms(&mut self, offset: f32) {
+        self.norm.weight_offset = offset;
         for layer in &mut self.layers {
             for Norms { input, output } in [&mut layer.mixer_norms, &mut layer.feed_forward_norms] {
                 for norm in output.iter_mut().chain([input]) {
-                    norm.weight_offset = 1.0;
+                    norm.weight_offset = offset;
                 }
+            }
+        }
+        for (_, attention) in self.attentions_mut() {
+            for norm in attention.q_norm.iter_mut().chain(&mut attention.k_norm) {
+                norm.weight_offset = offset;
             }
         }
     }
@@ -135,7 +168,7 @@ impl ModelSpec {
     }
 
     /// The attention of each layer that has it, with the layer's index.
-    fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut Attention)> {
+    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut Attention)> {
         let layers = self.layers.iter_mut().enumerate();
         layers.filter_map(|(index, layer)| Some((index, layer.attention_mut()?)))
     }
@@ -204,6 +237,26 @@ impl ModelSpec {
             .chain(vision)
     }
 
+    /// Every matrix of the language model.
+    pub(crate) fn linears_mut(&mut self) -> Vec<&mut Linear> {
+        let mut linears = vec![&mut self.embed_tokens];
+        if !self.tied_embeddings {
+            linears.push(&mut self.lm_head);
+        }
+        linears.extend(&mut self.embed_positions);
+        if let Some(embeddings) = &mut self.per_layer_embeddings {
+            linears.extend([&mut embeddings.table, &mut embeddings.projection]);
+        }
+        linears.extend(self.layers.iter_mut().flat_map(Layer::linears_mut));
+        linears
+    }
+
+    /// The parameters other than matrices and their biases, and the layers' scalars.
+    pub(crate) fn stored_vectors(&self) -> impl Iterator<Item = &Vector> {
+        let scalars = self.layers.iter().flat_map(|layer| &layer.layer_scalar);
+        self.vectors().chain(scalars)
+    }
+
     fn vectors(&self) -> impl Iterator<Item = &Vector> {
         let per_layer = self.per_layer_embeddings.iter();
         let norms = per_layer.map(|embeddings| &embeddings.norm);
@@ -226,8 +279,7 @@ impl ModelSpec {
                 }
             }
         }
-        let scalars = self.layers.iter().flat_map(|layer| &layer.layer_scalar);
-        for vector in self.vectors().chain(scalars) {
+        for vector in self.stored_vectors() {
             tensors.push((vector.name.clone(), vector.shape.clone()));
         }
         if let Some(Vision { tower, .. }) = &self.vision
@@ -251,8 +303,11 @@ impl ModelSpec {
         let mut encodings = modules.map(|module| module.encoding);
         let encoding = encodings.find(|encoding| encoding.is_packed())?;
         let name = self.format.name()?;
-        match encoding.scheme() {
-            Some(scheme) if self.format.is_stored_packed() => {
+        match (self.format, encoding) {
+            (Format::CompressedTensors { .. }, Encoding::Blocks(block_type)) => {
+                Some(format!("{name} {block_type}"))
+            }
+            (format, Encoding::Affine(scheme)) if format.is_stored_packed() => {
                 Some(format!("{name} {}-bit", scheme.bits as u8))
             }
             _ => Some(name),

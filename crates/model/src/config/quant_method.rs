@@ -1,10 +1,11 @@
-//! Finds a checkpoint's quantisation settings, and the method that they belong to. Any method but
-//! GPTQ, AWQ and MXFP4 is refused here, by its name, before the rest of its settings are read.
+//! Finds a checkpoint's quantisation settings, and the method that they belong to. An unknown
+//! method is refused here, by its name, before the rest of its settings are read.
 
 use std::path::Path;
 
 use serde::Deserialize;
 
+use super::{ModelSpec, compressed_tensors, gptq_awq, small_floats};
 use crate::{ModelError, files::JsonFile};
 
 /// The files in which quantisers put their settings, if not in `config.json`.
@@ -21,13 +22,16 @@ const TELLING_KEYS: [(&str, Method); 4] = [
     ("true_sequential", Method::Gptq),
 ];
 
-const WAY_OUT: &str = "use a GPTQ or AWQ checkpoint, or the original with --quantize";
+const WAY_OUT: &str = "use a checkpoint in GGUF, GPTQ, AWQ, FP8 or compressed-tensors, or the \
+                       original with --quantize";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
     Gptq,
     Awq,
     Mxfp4,
+    Fp8,
+    CompressedTensors,
 }
 
 pub(super) struct Found {
@@ -50,8 +54,26 @@ struct Names {
     load_in_8bit: bool,
 }
 
+/// Returns the model with the encodings that its quantisation settings give, if it has any.
+pub(super) fn apply(
+    folder: &Path,
+    config: &JsonFile,
+    spec: ModelSpec,
+) -> Result<ModelSpec, ModelError> {
+    let Some(found) = find(folder, config)? else {
+        return Ok(spec);
+    };
+    let settings = &found.settings;
+    match found.method {
+        Method::Gptq | Method::Awq => gptq_awq::apply(&found, spec),
+        Method::Mxfp4 => small_floats::apply_mxfp4(settings, spec),
+        Method::Fp8 => small_floats::apply_fp8(settings, spec),
+        Method::CompressedTensors => compressed_tensors::apply(settings, spec),
+    }
+}
+
 /// Returns `None` for a checkpoint that is not quantised.
-pub(super) fn find(folder: &Path, config: &JsonFile) -> Result<Option<Found>, ModelError> {
+fn find(folder: &Path, config: &JsonFile) -> Result<Option<Found>, ModelError> {
     let mut candidates = Vec::from_iter(settings_in_config(config));
     candidates.extend(settings_in_own_file(folder)?);
     let mut candidates = candidates.into_iter();
@@ -107,16 +129,20 @@ fn settings_in_own_file(folder: &Path) -> Result<Option<JsonFile>, ModelError> {
 fn method_of(settings: &JsonFile) -> Result<Option<Method>, ModelError> {
     let refuse = |what: &str| settings.refuse(format!("{what} is not supported; {WAY_OUT}"));
     let names: Names = settings.parse()?;
-    if let Some(name) = names.quant_method.or(names.method) {
-        return match name.to_lowercase().as_str() {
-            "gptq" => Ok(Some(Method::Gptq)),
-            "awq" => Ok(Some(Method::Awq)),
-            "mxfp4" => Ok(Some(Method::Mxfp4)),
-            other => Err(refuse(&format!("`quant_method` {other:?}"))),
-        };
+    let method = names.quant_method.or(names.method);
+    match method.map(|name| name.to_lowercase()).as_deref() {
+        Some("gptq") => return Ok(Some(Method::Gptq)),
+        Some("awq") => return Ok(Some(Method::Awq)),
+        Some("mxfp4") => return Ok(Some(Method::Mxfp4)),
+        Some("fp8" | "fbgemm_fp8") => return Ok(Some(Method::Fp8)),
+        Some("compressed-tensors") => return Ok(Some(Method::CompressedTensors)),
+        Some("modelopt") | None => {}
+        Some(other) => return Err(refuse(&format!("`quant_method` {other:?}"))),
     }
-    if let Some(name) = names.quant_algo {
-        return Err(refuse(&format!("`quant_algo` {name:?}")));
+    match names.quant_algo.as_deref() {
+        Some("FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "FP8_PB_WO") => return Ok(Some(Method::Fp8)),
+        Some(other) => return Err(refuse(&format!("`quant_algo` {other:?}"))),
+        None => {}
     }
     if names.load_in_4bit || names.load_in_8bit {
         return Err(refuse("bitsandbytes"));

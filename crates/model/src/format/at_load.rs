@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use super::{ColumnTransform, PackedFormat};
 use crate::config::{Bits, QuantScheme};
 
 /// With a 16-bit zero and scale, a group of this many columns adds half a bit to each weight.
@@ -44,19 +43,5 @@ impl Quantize {
             bits: Bits::Eight,
             group,
         }
-    }
-}
-
-impl PackedFormat for Quantize {
-    fn name(&self) -> String {
-        self.to_string()
-    }
-
-    fn column_transform(&self) -> ColumnTransform {
-        ColumnTransform::Mix
-    }
-
-    fn qweight_shape(&self, _: usize, _: usize, _: Bits) -> Option<[usize; 2]> {
-        None
     }
 }

@@ -1,13 +1,8 @@
-//! The formats that weights arrive in. Each packed format is a module here, and a line in
-//! `Format::packed`. The worker has the code that reads the tensors.
+//! The formats that weights arrive in. The worker has the code that reads the tensors of each.
 
 mod at_load;
-mod awq;
-mod gptq;
-mod mxfp4;
 
 pub use self::at_load::Quantize;
-use crate::config::Bits;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -18,6 +13,12 @@ pub enum Format {
     GptqV2,
     Awq,
     Mxfp4,
+    Fp8,
+    CompressedTensors {
+        has_act_order: bool,
+    },
+    /// A GGUF file, with llama.cpp's name for its mixture of types, such as "Q4_K_M".
+    Gguf(&'static str),
     /// The checkpoint has floats, which `--quantize` packs.
     AtLoad(Quantize),
 }
@@ -32,30 +33,19 @@ pub enum ColumnTransform {
     Mix,
 }
 
-/// What the planner and the check of a checkpoint need to know about a format.
-trait PackedFormat {
-    fn name(&self) -> String;
-
-    fn column_transform(&self) -> ColumnTransform;
-
-    /// The shape of a module's `qweight`, if the checkpoint stores one.
-    fn qweight_shape(&self, inputs: usize, outputs: usize, bits: Bits) -> Option<[usize; 2]>;
-}
-
 impl Format {
-    fn packed(&self) -> Option<&dyn PackedFormat> {
-        match self {
-            Self::Floats => None,
-            Self::GptqV1 | Self::GptqV2 => Some(&gptq::Gptq),
-            Self::Awq => Some(&awq::Awq),
-            Self::Mxfp4 => Some(&mxfp4::Mxfp4),
-            Self::AtLoad(choice) => Some(choice),
-        }
-    }
-
     /// The name of a packed format, such as "GPTQ" or "int8".
     pub fn name(self) -> Option<String> {
-        self.packed().map(PackedFormat::name)
+        Some(match self {
+            Self::Floats => return None,
+            Self::GptqV1 | Self::GptqV2 => "GPTQ".to_owned(),
+            Self::Awq => "AWQ".to_owned(),
+            Self::Mxfp4 => "MXFP4".to_owned(),
+            Self::Fp8 => "FP8".to_owned(),
+            Self::CompressedTensors { .. } => "compressed-tensors".to_owned(),
+            Self::Gguf(mixture) => format!("GGUF {mixture}"),
+            Self::AtLoad(choice) => choice.to_string(),
+        })
     }
 
     /// Whether the checkpoint's own tensors are packed.
@@ -64,20 +54,15 @@ impl Format {
     }
 
     pub fn column_transform(self) -> ColumnTransform {
-        self.packed()
-            .map_or(ColumnTransform::None, PackedFormat::column_transform)
+        match self {
+            Self::GptqV1 | Self::GptqV2 => ColumnTransform::Reorder,
+            Self::CompressedTensors { has_act_order } if has_act_order => ColumnTransform::Reorder,
+            Self::AtLoad(_) => ColumnTransform::Mix,
+            _ => ColumnTransform::None,
+        }
     }
 
     pub(crate) fn may_reorder_columns(self) -> bool {
         self.column_transform() == ColumnTransform::Reorder
-    }
-
-    pub(crate) fn qweight_shape(
-        self,
-        inputs: usize,
-        outputs: usize,
-        bits: Bits,
-    ) -> Option<[usize; 2]> {
-        self.packed()?.qweight_shape(inputs, outputs, bits)
     }
 }

@@ -7,11 +7,12 @@ use super::StoredTensor;
 use crate::config::{MAX_EXPERTS, ModelSpec};
 
 /// What follows a projection's name in a stacked tensor, and what follows it in one expert's.
-const SUFFIXES: [(&str, &str); 4] = [
+const SUFFIXES: [(&str, &str); 5] = [
     ("", ".weight"),
     ("_bias", ".bias"),
     ("_blocks", ".blocks"),
     ("_scales", ".scales"),
+    ("_scale_inv", ".weight_scale_inv"),
 ];
 
 /// Replaces each stacked tensor with its experts' parts.
@@ -45,26 +46,18 @@ fn unstack_projection(
             continue;
         };
         // The check of the checkpoint names what is missing if the tensor has another form.
-        let [num_experts @ 1..=MAX_EXPERTS, rows, ref rest @ ..] = stacked.shape[..] else {
+        let [num_experts @ 1..=MAX_EXPERTS, rows, ..] = stacked.shape[..] else {
             continue;
         };
         if !rows.is_multiple_of(modules.len()) {
             continue;
         }
-        let shape = [&[rows / modules.len()], rest].concat();
-        let length = stacked.length / (num_experts * modules.len());
-        let mut offset = stacked.offset;
+        let rows_each = rows / modules.len();
         for expert in 0..num_experts {
-            for module in modules {
-                let part = StoredTensor {
-                    name: format!("{} (expert {expert}'s {module})", stacked.name),
-                    offset,
-                    length,
-                    shape: shape.clone(),
-                    ..stacked.clone()
-                };
+            let own = stacked.expert(expert);
+            for (index, module) in modules.iter().enumerate() {
+                let part = own.narrowed(index * rows_each..(index + 1) * rows_each);
                 tensors.insert(format!("{prefix}.{expert}.{module}{suffix}"), part);
-                offset += length as u64;
             }
         }
     }

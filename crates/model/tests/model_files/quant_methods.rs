@@ -1,36 +1,59 @@
 //! A quantisation method is named by the checkpoint, and is never guessed.
 
 use plimsoll_model::{
-    config::{ModelSpec, QUANTIZATION_FILES},
+    config::{Linear, ModelSpec, QUANTIZATION_FILES},
     format::Format,
 };
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, assert_refused, bare_llama, read_bare_llama};
+use crate::folder::{Folder, assert_refused, bare_llama, read_bare_llama, resolve};
 
 #[test]
 fn another_quantisation_method_is_refused_by_its_name() {
-    let fp8 = json!({"quant_method": "fp8", "dynamic": true});
+    let hqq = json!({"quant_method": "hqq", "dynamic": true});
+    let compressed = |keys: Value| {
+        let mut settings = keys;
+        settings["quant_method"] = json!("compressed-tensors");
+        json!({"compression_config": settings})
+    };
+    let of_bits = |kind: &str, bits: u32| {
+        let group = json!({"targets": ["Linear"], "weights": {"type": kind, "num_bits": bits}});
+        compressed(json!({"config_groups": {"group_0": group}}))
+    };
     for (keys, expected) in [
         (
-            json!({"quantization_config": {"quant_algo": "FP8"}}),
-            "`quant_algo` \"FP8\" is not supported",
+            json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
+            "`quant_algo` \"NVFP4\" is not supported",
         ),
         (
-            json!({"quantization_config": fp8}),
-            "`quant_method` \"fp8\" is not supported",
+            json!({"quantization_config": hqq}),
+            "`quant_method` \"hqq\" is not supported",
         ),
         (
-            json!({"text_config": {"quantization_config": fp8}}),
-            "`quant_method` \"fp8\" is not supported",
+            json!({"text_config": {"quantization_config": hqq}}),
+            "`quant_method` \"hqq\" is not supported",
         ),
         (
             json!({"quantization_config": {"load_in_8bit": true}}),
             "bitsandbytes is not supported",
         ),
         (
-            json!({"compression_config": {"quant_method": "compressed-tensors"}}),
-            "\"compressed-tensors\" is not supported",
+            compressed(json!({"format": "nvfp4-pack-quantized"})),
+            "\"nvfp4-pack-quantized\" is not supported",
+        ),
+        (
+            compressed(json!({"sparsity_config": {"format": "sparse-24-bitmask"}})),
+            "\"sparse-24-bitmask\" is not supported",
+        ),
+        (
+            compressed(json!({"transform_config": {"config_groups": {"u": {}}}})),
+            "`transform_config` is not supported",
+        ),
+        (of_bits("int", 3), "\"int\" in 3 bits are not supported"),
+        (of_bits("float", 4), "\"float\" in 4 bits are not supported"),
+        (
+            json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}),
+            "FP8 is supported in multiples of 32 columns",
         ),
         (json!({"quantization_config": "nf4"}), "\"nf4\""),
     ] {
@@ -49,9 +72,10 @@ fn model_optimizers_own_file_is_fetched_and_read() {
         ModelSpec::read(folder.path())
     };
     assert_refused(
-        read_with(json!("FP8")),
-        "hf_quant_config.json: in `quantization`, `quant_algo` \"FP8\" is not supported",
+        read_with(json!("W4A8_AWQ")),
+        "hf_quant_config.json: in `quantization`, `quant_algo` \"W4A8_AWQ\" is not supported",
     );
+    assert_eq!(read_with(json!("FP8")).unwrap().format, Format::Fp8);
     assert_eq!(read_with(Value::Null).unwrap().format, Format::Floats);
 }
 
@@ -90,4 +114,38 @@ fn a_language_model_inside_another_may_have_the_quantisation_settings() {
         config["text_config"]["quantization_config"] = json!({"quant_method": "awq"});
     });
     assert_eq!(ModelSpec::read(folder.path()).unwrap().format, Format::Awq);
+}
+
+#[test]
+fn the_settings_alone_give_the_encodings_that_the_tensors_have() {
+    for (name, quantization) in [
+        ("compressed_words", "compressed-tensors 8-bit"),
+        ("compressed_act_order", "compressed-tensors 4-bit"),
+        ("compressed_int8", "compressed-tensors 8-bit"),
+        ("compressed_fp8", "compressed-tensors FP8"),
+        ("fp8_blocks", "FP8"),
+        ("fp8_tensors", "FP8"),
+        ("modelopt_fp8", "FP8"),
+    ] {
+        let folder = Folder::copy_of(name);
+        let (_, model) = resolve(&folder).unwrap();
+        assert_eq!(*model, ModelSpec::read(folder.path()).unwrap(), "{name}");
+        assert_eq!(model.quantization().unwrap(), quantization);
+    }
+}
+
+#[test]
+fn a_list_of_modules_that_stay_floats_names_whole_parts() {
+    let kept = [
+        "model.layers.1.mlp",
+        "layers.*.self_attn.o_proj",
+        "mlp.gate",
+    ];
+    let settings = json!({"quant_method": "fp8", "modules_to_not_convert": kept});
+    let keys = json!({"num_hidden_layers": 11, "quantization_config": settings});
+    let model = read_bare_llama(&keys).unwrap();
+    let packed_in =
+        |layer: usize| Vec::from_iter(model.layers[layer].linears().map(Linear::is_packed));
+    assert_eq!(packed_in(1), [true, false, false, false]);
+    assert_eq!(packed_in(10), [true, false, true, true]);
 }

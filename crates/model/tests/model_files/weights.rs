@@ -113,7 +113,10 @@ fn unusable_weights_are_named_with_the_way_out() {
             tiny().without(WHOLE).with("pytorch_model.bin", ""),
             "pytorch_model.bin is a pickle",
         ),
-        (tiny().without(WHOLE).with("q4.gguf", ""), "q4.gguf is GGUF"),
+        (
+            tiny().without(WHOLE).with("q4.gguf", ""),
+            "give q4.gguf itself as the model",
+        ),
         (
             Folder::copy_of("ragged").without("model-00002-of-00002.safetensors"),
             "model-00002-of-00002.safetensors",

@@ -23,7 +23,7 @@ use crate::{
     Error, Result,
     backend::AttentionInput,
     batch::{Batch, Span},
-    device::shim::parallel_for,
+    threads::parallel_for,
 };
 
 thread_local! {
@@ -188,10 +188,7 @@ impl<E: Element> Layer<E> {
             run: PanelRange::all(scratch.blocks.len()),
             blocks: &[0],
             depth: dim,
-            out: Output {
-                rows: weights,
-                columns: width,
-            },
+            out: Output::new(weights, width),
         };
         // SAFETY: the scratch was sized above, and each block's keys are `dim × LANES`.
         unsafe { self.isa.run(scores) };
@@ -218,10 +215,7 @@ impl<E: Element> Layer<E> {
             run: PanelRange::all(self.channels.len()),
             blocks: &scratch.blocks,
             depth: LANES,
-            out: Output {
-                rows: inputs,
-                columns: dim,
-            },
+            out: Output::new(inputs, dim),
         };
         // SAFETY: as above; a load that passes a block's values ends inside its keys.
         unsafe { self.isa.run(mixed) };

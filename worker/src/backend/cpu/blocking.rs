@@ -10,9 +10,10 @@ use std::{
 };
 
 use super::simd::prefetch;
-use crate::device::shim::parallel_for;
+use crate::threads::{self, parallel_for};
 
-const MOST_PANELS: usize = 4;
+/// The most panels in a register block, and in a range that [`share_out`] gives a thread.
+pub const MOST_PANELS: usize = 4;
 
 /// Some panels to compute.
 #[derive(Clone, Copy)]
@@ -31,6 +32,10 @@ impl PanelRange {
             end: panels,
             horizon: panels,
         }
+    }
+
+    pub fn indices(self) -> Range<usize> {
+        self.start..self.end
     }
 
     /// If the panels are those of several matrices end to end, this gives each matrix's index and
@@ -68,6 +73,7 @@ pub(super) trait RegisterBlocks {
 
 /// Fetches the next panels from memory, a little at each step, so that memory and arithmetic are
 /// busy together.
+#[derive(Clone, Copy)]
 pub(super) struct Ahead {
     next: *const u8,
     pace: usize,
@@ -170,7 +176,7 @@ pub(super) fn share_out(panels: usize, task: impl Fn(PanelRange) + Sync) {
     #[repr(align(128))]
     struct Next(AtomicUsize);
 
-    let threads = crate::device::shim::threads().min(panels);
+    let threads = threads::count().min(panels);
     let start = |share| share * panels / threads;
     let next = Vec::from_iter((0..threads).map(|share| Next(start(share).into())));
     parallel_for(threads, |own| {

@@ -1,310 +1,392 @@
-//! Multiplies packed weights by inputs that are [rounded to bytes](super::rounding), four products
-//! to a lane.
+//! Multiplies packed weights by inputs that are [rounded to bytes](super::rounding).
+//!
+//! The kernel takes a few panels, a tile of tokens and a stretch of columns at a time, so that the
+//! codes and the levels stay in the L1 cache for all of the tile's tokens. Within a span, products
+//! are summed as integers. The scales of the weights and of the input are applied to that sum.
 
-use std::{arch::x86_64::*, marker::PhantomData, ptr};
+use std::{marker::PhantomData, mem::MaybeUninit, ops::Range, slice};
 
-use plimsoll_kernels::sizes::ROTATED_COLUMNS as BLOCK;
-use plimsoll_model::config::{Bits, QuantScheme};
+use plimsoll_kernels::{
+    blocks::{CHUNK_QUADS, Field, LINE_BYTES, Planes},
+    sizes::CPU_STRETCH_COLUMNS as STRETCH,
+};
+use plimsoll_model::config::{CHUNK_COLUMNS, Values};
 
 use super::{
     Buffer,
-    blocking::{Ahead, PanelRange, RegisterBlocks, cover},
+    blocking::{Ahead, MOST_PANELS, PanelRange, RegisterBlocks, cover},
+    byte_products::ByteProducts,
     for_rows,
-    matmul::{Output, With},
+    levels::{CodedPanels, Coding, LEVELS, Levels, MOST_SPANS, StretchLevels},
+    matmul::Output,
     panels::{Operands, PanelTask},
-    quantized_matrix::{Line, QuantizedMatrix},
-    rounding::{Block, round},
+    quantized_matrix::Line,
+    rounding::{Rounded, round},
     simd::{
-        Isa, Level, Vector, intrinsics, prefetch,
+        Level,
         x86::{Avx2, Avx512},
     },
 };
 
-/// This many lines of 4-bit codes cannot overflow AVX2's 16-bit sums: 8 × 2 × 15 × 127 is under
-/// 2¹⁵.
-const BURST: usize = 8;
+const TILE_TOKENS: usize = 96;
 
-pub fn takes(isa: Isa, scheme: QuantScheme) -> bool {
-    isa.level() != Level::Plain && scheme.group.is_multiple_of(BLOCK)
+/// Computes some panels of a matmul.
+type Kernel = unsafe fn(&Matmul, PanelRange, &mut StretchLevels);
+
+pub fn takes(matrix: &dyn CodedPanels) -> bool {
+    matrix.coding().as_ref().and_then(kernel_for).is_some()
 }
 
 /// # Safety
-/// This kernel must [take](takes) the matrix, whose columns must be rotated and have these factors.
-/// The operands must have its shape, and outlive the task.
-pub unsafe fn prepare<'a>(
-    matrix: &'a QuantizedMatrix,
-    factors: &[f32],
-    operands: Operands,
-) -> PanelTask<'a> {
+/// This kernel must [take](takes) the matrix. The operands must have its shape, and outlive the
+/// task.
+pub unsafe fn prepare(matrix: &dyn CodedPanels, operands: Operands) -> PanelTask<'_> {
+    let found = matrix
+        .coding()
+        .and_then(|coding| Some((coding, kernel_for(&coding)?)));
+    let Some((coding, kernel)) = found else {
+        return Box::new(|_| {});
+    };
     let Operands { x, tokens, .. } = operands;
-    let count = matrix.columns / BLOCK;
-    let mut blocks = vec![Block::ZERO; tokens * count];
-    let rounded = Buffer(blocks.as_mut_ptr());
-    // SAFETY: each token has its own blocks.
-    for_rows(tokens, |token| unsafe {
-        round(
-            x.row(token, matrix.columns),
-            factors,
-            rounded.row(token, count),
-        );
-    });
-    // SAFETY: each panel has its own columns of the output.
-    Box::new(move |panels| unsafe {
-        let out = operands.output(matrix.rows);
-        match matrix.scheme.bits {
-            Bits::Four => Matmul::<4>::new(matrix, &blocks, tokens, out).run(matrix.isa, panels),
-            Bits::Eight => Matmul::<8>::new(matrix, &blocks, tokens, out).run(matrix.isa, panels),
-        }
+    let stretches = coding.columns.div_ceil(STRETCH);
+    let mut inputs = Vec::<Rounded>::with_capacity(stretches * tokens);
+    let rounded = Buffer(inputs.as_mut_ptr());
+    // SAFETY: each token writes its own place in each stretch, and so they fill the vector.
+    unsafe {
+        for_rows(tokens, |token| {
+            let row = x.row(token, coding.columns);
+            for stretch in 0..stretches {
+                let own = round(&coding, row, stretch * STRETCH);
+                rounded.at(stretch * tokens + token).write(own);
+            }
+        });
+        inputs.set_len(stretches * tokens);
+    }
+    Box::new(move |panels| {
+        let matmul = Matmul {
+            matrix,
+            coding,
+            inputs: &inputs,
+            tokens,
+            out: operands.output(coding.rows),
+        };
+        // SAFETY: the processor has the kernel's instructions, and each panel has its own columns
+        // of the output.
+        LEVELS.with_borrow_mut(|levels| unsafe { kernel(&matmul, panels, levels) })
     })
 }
 
-/// Products of bytes, for the lanes of a [`Vector`]. Each method needs its instructions.
-trait Bytes: Vector {
-    /// Four bytes, or a sum, in each lane.
-    type Words: Copy;
-    /// The widest codes that [`dot`](Self::dot) takes. Wider ones are multiplied a half at a time.
-    const CODE_BITS: usize;
-
-    unsafe fn zero() -> Self::Words;
-    /// `byte >> shift & mask` for each byte.
-    unsafe fn codes(line: *const Line, shift: i32, mask: u8) -> Self::Words;
-    /// Begins a [burst](BURST) that is to be added to `sum`.
-    unsafe fn begin(sum: Self::Words) -> Self::Words;
-    /// Adds the products of each lane's four codes and these four signed bytes.
-    unsafe fn dot(burst: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words;
-    /// `sum + burst × factor`. The factor is 1 unless the codes were halves.
-    unsafe fn end(sum: Self::Words, burst: Self::Words, factor: i16) -> Self::Words;
-    unsafe fn floats(sum: Self::Words) -> Self;
-}
-
-// With VNNI.
-impl Bytes for Avx512 {
-    type Words = __m512i;
-    const CODE_BITS: usize = 8;
-
-    intrinsics! {
-        fn zero() -> __m512i = _mm512_setzero_si512();
-        fn codes(line: *const Line, shift: i32, mask: u8) -> __m512i = _mm512_and_si512(
-            _mm512_srl_epi32(_mm512_load_si512(line.cast()), _mm_cvtsi32_si128(shift)),
-            _mm512_set1_epi8(mask as i8),
-        );
-        fn begin(sum: __m512i) -> __m512i = sum;
-        fn dot(burst: __m512i, codes: __m512i, bytes: i32) -> __m512i =
-            _mm512_dpbusd_epi32(burst, codes, _mm512_set1_epi32(bytes));
-        fn end(_sum: __m512i, burst: __m512i, _factor: i16) -> __m512i = burst;
-        fn floats(sum: __m512i) -> Self = Self(_mm512_cvtepi32_ps(sum));
+fn kernel_for(coding: &Coding) -> Option<Kernel> {
+    fn compiled<const BITS: usize, const SPAN: usize, const HAS_TABLE: bool>(
+        level: Level,
+    ) -> Option<Kernel> {
+        match level {
+            Level::Vnni => Some(multiply::<Avx512, BITS, SPAN, HAS_TABLE>),
+            Level::Avx512 | Level::Avx2 => Some(multiply::<Avx2, BITS, SPAN, HAS_TABLE>),
+            Level::Plain => None,
+        }
+    }
+    let level = coding.isa.level();
+    match (coding.values, coding.code_bits, coding.span) {
+        (Values::Integers, 2, 16) => compiled::<2, 16, false>(level),
+        (Values::Integers, 3, 16) => compiled::<3, 16, false>(level),
+        (Values::Integers, 4, 32) => compiled::<4, 32, false>(level),
+        (Values::Integers, 4, 64) => compiled::<4, 64, false>(level),
+        (Values::Integers, 5, 32) => compiled::<5, 32, false>(level),
+        (Values::Integers, 6, 16) => compiled::<6, 16, false>(level),
+        (Values::Integers, 8, 32) => compiled::<8, 32, false>(level),
+        (Values::Integers, 8, 64) => compiled::<8, 64, false>(level),
+        (Values::Table(_), 4, 32) => compiled::<4, 32, true>(level),
+        _ => None,
     }
 }
 
-/// An expression for each half of an AVX2 vector.
-macro_rules! both {
-    ($half:ident => $value:expr) => {
-        [
-            {
-                let $half = 0;
-                $value
-            },
-            {
-                let $half = 1;
-                $value
-            },
-        ]
-    };
-}
-
-impl Bytes for Avx2 {
-    type Words = [__m256i; 2];
-    const CODE_BITS: usize = 4;
-
-    intrinsics! {
-        fn zero() -> Self::Words = [_mm256_setzero_si256(); 2];
-        fn codes(line: *const Line, shift: i32, mask: u8) -> Self::Words = both!(half => {
-            let words = _mm256_load_si256(line.cast::<__m256i>().add(half));
-            let shifted = _mm256_srl_epi32(words, _mm_cvtsi32_si128(shift));
-            _mm256_and_si256(shifted, _mm256_set1_epi8(mask as i8))
-        });
-        fn begin(_sum: Self::Words) -> Self::Words = Self::zero();
-        fn dot(burst: Self::Words, codes: Self::Words, bytes: i32) -> Self::Words = both!(half => {
-            let products = _mm256_maddubs_epi16(codes[half], _mm256_set1_epi32(bytes));
-            _mm256_add_epi16(burst[half], products)
-        });
-        fn end(sum: Self::Words, burst: Self::Words, factor: i16) -> Self::Words = both!(half => {
-            let widened = _mm256_madd_epi16(burst[half], _mm256_set1_epi16(factor));
-            _mm256_add_epi32(sum[half], widened)
-        });
-        fn floats(sum: Self::Words) -> Self =
-            Self(_mm256_cvtepi32_ps(sum[0]), _mm256_cvtepi32_ps(sum[1]));
-    }
-}
-
-struct Matmul<'a, const BITS: usize> {
-    matrix: &'a QuantizedMatrix,
-    /// `[tokens, blocks of a row]`
-    blocks: &'a [Block],
+struct Matmul<'a> {
+    matrix: &'a dyn CodedPanels,
+    coding: Coding<'a>,
+    /// `[stretches, tokens]`
+    inputs: &'a [Rounded],
     tokens: usize,
     out: Output,
 }
 
-impl<'a, const BITS: usize> Matmul<'a, BITS> {
-    #[inline(always)]
-    fn new(matrix: &'a QuantizedMatrix, blocks: &'a [Block], tokens: usize, out: Output) -> Self {
-        Self {
-            matrix,
-            blocks,
-            tokens,
-            out,
-        }
-    }
-
-    unsafe fn run(&self, isa: Isa, panels: PanelRange) {
-        // SAFETY: every level that this kernel takes has AVX2.
+unsafe fn multiply<V: ByteProducts, const BITS: usize, const SPAN: usize, const HAS_TABLE: bool>(
+    matmul: &Matmul,
+    run: PanelRange,
+    levels: &mut StretchLevels,
+) {
+    let Matmul { coding, .. } = matmul;
+    let panels = run.indices();
+    let table = match coding.values {
+        Values::Table(table) => *table,
+        Values::Integers | Values::Fp8 => [0; 16],
+    };
+    let mut totals = MaybeUninit::<[[V; MOST_PANELS]; TILE_TOKENS]>::uninit();
+    let totals: *mut [V; MOST_PANELS] = totals.as_mut_ptr().cast();
+    for first_token in (0..matmul.tokens).step_by(TILE_TOKENS) {
+        let tokens = TILE_TOKENS.min(matmul.tokens - first_token);
+        // SAFETY: the tile's totals are written before they are read, and the tokens, the panels
+        // and the columns are all the matmul's own.
         unsafe {
-            if isa.level() == Level::Vnni {
-                self.run_vnni(panels)
-            } else {
-                self.run_avx2(panels)
+            totals.write_bytes(0, tokens);
+            for (index, first) in (0..coding.columns).step_by(STRETCH).enumerate() {
+                let columns = first..coding.columns.min(first + STRETCH);
+                matmul
+                    .matrix
+                    .write_levels(panels.clone(), columns.clone(), levels);
+                let stretch = Stretch::<V, BITS, SPAN, HAS_TABLE> {
+                    coding,
+                    columns,
+                    first_panel: panels.start,
+                    table,
+                    levels,
+                    inputs: matmul
+                        .inputs
+                        .as_ptr()
+                        .add(index * matmul.tokens + first_token),
+                    totals,
+                    is_first_tile: first_token == 0,
+                    vector: PhantomData,
+                };
+                cover(&stretch, tokens, run);
             }
+            let totals = slice::from_raw_parts(totals, tokens);
+            V::outlined(
+                #[inline(always)]
+                || {
+                    for (token, totals) in (first_token..).zip(totals) {
+                        for (panel, total) in panels.clone().zip(totals) {
+                            matmul.out.write(token, panel, total.to_array());
+                        }
+                    }
+                },
+            );
         }
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512vnni,fma,f16c")]
-    unsafe fn run_vnni(&self, panels: PanelRange) {
-        // SAFETY: the caller's conditions are the matmul's.
-        unsafe { cover(&With::<Avx512, _>(self, PhantomData), self.tokens, panels) }
-    }
-
-    #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn run_avx2(&self, panels: PanelRange) {
-        // SAFETY: as above.
-        unsafe { cover(&With::<Avx2, _>(self, PhantomData), self.tokens, panels) }
     }
 }
 
-impl<V: Bytes, const BITS: usize> With<'_, V, Matmul<'_, BITS>> {
-    /// The products of one block's codes and of each row's bytes for it.
+/// One stretch of the columns, for a tile of tokens and a few panels.
+struct Stretch<'a, V, const BITS: usize, const SPAN: usize, const HAS_TABLE: bool> {
+    coding: &'a Coding<'a>,
+    columns: Range<usize>,
+    first_panel: usize,
+    table: [u8; 16],
+    levels: &'a StretchLevels,
+    /// One for each token of the tile.
+    inputs: *const Rounded,
+    totals: *mut [V; MOST_PANELS],
+    /// Later tiles find the weights in the cache.
+    is_first_tile: bool,
+    vector: PhantomData<V>,
+}
+
+impl<V: ByteProducts, const BITS: usize, const SPAN: usize, const HAS_TABLE: bool>
+    Stretch<'_, V, BITS, SPAN, HAS_TABLE>
+{
+    const VALUE_BITS: usize = if HAS_TABLE { 8 } else { BITS };
+    const HALVES: usize = Self::VALUE_BITS.div_ceil(V::VALUE_BITS);
+
     #[inline(always)]
-    unsafe fn block<const ROWS: usize, const PANELS: usize>(
-        inputs: [&Block; ROWS],
-        lines: [*const Line; PANELS],
-        ahead: &mut Ahead,
-    ) -> [[V::Words; PANELS]; ROWS] {
-        // SAFETY: each panel has a block's lines, and the caller has the instructions.
+    fn burst_quads() -> usize {
+        V::longest_burst(Self::VALUE_BITS / Self::HALVES).min(SPAN / 4)
+    }
+
+    /// The lines of this many columns of a panel.
+    #[inline(always)]
+    fn lines_of(columns: usize) -> usize {
+        columns / CHUNK_COLUMNS * BITS
+    }
+
+    /// The values of one quad of a panel's stretch, one to a byte.
+    #[inline(always)]
+    unsafe fn values(lines: *const Line, quad: usize, table: &[u8; 16]) -> V::Words {
+        let planes = Planes::of_codes(BITS);
+        let low = planes.low(quad % CHUNK_QUADS);
+        let high = planes.high(quad % CHUNK_QUADS);
+        // SAFETY: the stretch has the quad, and the caller has the instructions.
         unsafe {
-            let mut sums = [[V::zero(); PANELS]; ROWS];
-            for first in (0..BLOCK * BITS / 32).step_by(BURST) {
-                Self::burst::<ROWS, PANELS, 0>(&mut sums, inputs, lines, first, ahead);
-                if BITS.min(V::CODE_BITS) == 4 {
-                    Self::burst::<ROWS, PANELS, 1>(&mut sums, inputs, lines, first, ahead);
-                }
+            let chunk = lines.add(quad / CHUNK_QUADS * BITS);
+            let mut codes = V::field(V::load(chunk.add(low.line)), low);
+            if planes.high_bits > 0 {
+                let high_bits = V::field(V::load(chunk.add(high.line)), high);
+                codes = V::join(codes, high_bits, planes.low_bits);
             }
-            sums
+            if HAS_TABLE {
+                V::entries(codes, table)
+            } else {
+                codes
+            }
         }
     }
 
-    /// Adds a burst of lines: their whole bytes, or the low or the high half of each.
+    /// Adds the products of a burst of quads: of their whole values, or of one half of each.
     #[inline(always)]
-    unsafe fn burst<const ROWS: usize, const PANELS: usize, const HALF: usize>(
+    unsafe fn add_burst<const ROWS: usize, const PANELS: usize>(
+        &self,
         sums: &mut [[V::Words; PANELS]; ROWS],
-        inputs: [&Block; ROWS],
+        inputs: *const Rounded,
         lines: [*const Line; PANELS],
-        first: usize,
+        first_quad: usize,
+        half: usize,
         ahead: &mut Ahead,
     ) {
-        let mask = u8::MAX >> (8 - BITS.min(V::CODE_BITS));
-        // SAFETY: as for the block.
+        let half_bits = Field {
+            line: 0,
+            shift: 4 * half,
+            mask: 15,
+        };
+        // SAFETY: the stretch has these quads, and the caller has the instructions.
         unsafe {
             let mut bursts = *sums;
             for burst in bursts.as_flattened_mut() {
                 *burst = V::begin(*burst);
             }
-            for line in first..first + BURST {
-                if mask == u8::MAX || line % 2 == HALF {
-                    ahead.step_for::<ROWS, PANELS>(size_of::<Line>());
+            for index in 0..Self::burst_quads() {
+                if half == 0 {
+                    ahead.step_for::<ROWS, PANELS>(BITS * LINE_BYTES / CHUNK_QUADS);
                 }
-                let mut codes = [V::zero(); PANELS];
-                for (codes, lines) in codes.iter_mut().zip(lines) {
-                    *codes = V::codes(lines.add(line), 4 * HALF as i32, mask);
+                let quad = first_quad + index;
+                let mut values = [V::splat_word(0); PANELS];
+                for (values, lines) in values.iter_mut().zip(&lines) {
+                    *values = Self::values(*lines, quad, &self.table);
+                    if Self::HALVES > 1 {
+                        *values = V::field(*values, half_bits);
+                    }
                 }
-                for (bursts, input) in bursts.iter_mut().zip(inputs) {
-                    let word = if BITS == 4 { 2 * line + HALF } else { line };
-                    let bytes = *input.bytes.get_unchecked(word);
-                    for (burst, codes) in bursts.iter_mut().zip(codes) {
-                        *burst = V::dot(*burst, codes, bytes);
+                for (row, bursts) in bursts.iter_mut().enumerate() {
+                    let bytes = *(*inputs.add(row)).quads.get_unchecked(quad);
+                    for (burst, values) in bursts.iter_mut().zip(&values) {
+                        *burst = V::dot(*burst, *values, bytes);
                     }
                 }
             }
-            let sums = sums.as_flattened_mut();
-            for (sum, burst) in sums.iter_mut().zip(bursts.as_flattened()) {
-                *sum = V::end(*sum, *burst, if BITS == 8 { 1 << (4 * HALF) } else { 1 });
+            for (sum, burst) in sums
+                .as_flattened_mut()
+                .iter_mut()
+                .zip(bursts.as_flattened())
+            {
+                *sum = V::end(*sum, *burst, 1 << (4 * half));
+            }
+        }
+    }
+
+    /// Adds a register block's products over the whole stretch to its totals.
+    #[inline(always)]
+    unsafe fn add_spans<const ROWS: usize, const PANELS: usize>(
+        &self,
+        first_row: usize,
+        first_panel: usize,
+        ahead: &mut Ahead,
+    ) {
+        let coding = self.coding;
+        let has_min = coding.has_min;
+        let own_panel = first_panel - self.first_panel;
+        let mut lines = [coding.lines.as_ptr(); PANELS];
+        // SAFETY: the rows and the panels are in the matmul, and the caller has the instructions.
+        unsafe {
+            for (panel, lines) in (first_panel..).zip(&mut lines) {
+                *lines = lines.add(panel * coding.panel_lines + Self::lines_of(self.columns.start));
+            }
+            let inputs = self.inputs.add(first_row);
+            let totals = self.totals.add(first_row).cast::<V>().add(own_panel);
+            let levels = self.levels.as_ptr().add(own_panel);
+            for span in 0..self.columns.len() / SPAN {
+                let mut sums = [[V::splat_word(0); PANELS]; ROWS];
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let input = (*inputs.add(row)).spans.get_unchecked(span);
+                    *sums = [V::splat_word(input.start); PANELS];
+                }
+                for burst in 0..SPAN / 4 / Self::burst_quads() {
+                    let quad = span * (SPAN / 4) + burst * Self::burst_quads();
+                    self.add_burst(&mut sums, inputs, lines, quad, 0, ahead);
+                    if Self::HALVES > 1 {
+                        self.add_burst(&mut sums, inputs, lines, quad, 1, ahead);
+                    }
+                }
+                let scaling = Scaling {
+                    inputs,
+                    levels,
+                    span,
+                    totals,
+                };
+                if has_min {
+                    scaling.add::<ROWS, PANELS, true>(&sums);
+                } else {
+                    scaling.add::<ROWS, PANELS, false>(&sums);
+                }
             }
         }
     }
 }
 
-impl<V: Bytes, const BITS: usize> RegisterBlocks for With<'_, V, Matmul<'_, BITS>> {
+impl<V: ByteProducts, const BITS: usize, const SPAN: usize, const HAS_TABLE: bool> RegisterBlocks
+    for Stretch<'_, V, BITS, SPAN, HAS_TABLE>
+{
     const SUMS: usize = V::SUMS;
 
     #[inline(always)]
     unsafe fn register_block<const ROWS: usize, const PANELS: usize>(
         &self,
-        first: usize,
-        panel: usize,
+        first_row: usize,
+        first_panel: usize,
         ahead: &mut Ahead,
     ) {
-        let Matmul {
-            matrix,
-            blocks,
-            out,
-            ..
-        } = *self.0;
-        let count = matrix.columns / BLOCK;
-        let group_blocks = matrix.scheme.group / BLOCK;
-        let mut lines = [ptr::null(); PANELS];
-        let mut levels = [ptr::null(); PANELS];
-        for index in 0..PANELS {
-            (lines[index], levels[index]) = matrix.panel(panel + index);
-        }
         // SAFETY: the rows and the panels are in the matmul, and the caller has the instructions.
         unsafe {
-            let mut totals = [[V::splat(0.0); PANELS]; ROWS];
-            let mut group = 0;
-            let mut blocks_left_in_group = group_blocks;
-            for block in 0..count {
-                let mut inputs = [&Block::ZERO; ROWS];
-                for (row, input) in inputs.iter_mut().enumerate() {
-                    *input = blocks.get_unchecked((first + row) * count + block);
-                }
-                let sums = Self::block(inputs, lines, ahead);
-                for index in 0..PANELS {
-                    let [negated_zeros, scales] = &*levels[index].add(group);
-                    let negated_zeros = V::load_f16(negated_zeros.as_ptr());
-                    let scales = V::load_f16(scales.as_ptr());
-                    for (row, input) in inputs.into_iter().enumerate() {
-                        let sum =
-                            negated_zeros.mul_add(V::splat(input.sum), V::floats(sums[row][index]));
-                        let scale = scales.mul_add(V::splat(input.scale), V::splat(-0.0));
-                        totals[row][index] = sum.mul_add(scale, totals[row][index]);
-                    }
-                    prefetch(levels[index].wrapping_add(group + 4 * matrix.groups).cast());
-                    lines[index] = lines[index].add(BLOCK * BITS / 32);
-                }
-                if blocks_left_in_group == 1 {
-                    group += 1;
-                    blocks_left_in_group = group_blocks;
-                } else {
-                    blocks_left_in_group -= 1;
-                }
-            }
-            for (row, totals) in totals.into_iter().enumerate() {
-                for (index, total) in totals.into_iter().enumerate() {
-                    out.write(first + row, panel + index, total.to_array());
-                }
-            }
+            V::outlined(
+                #[inline(always)]
+                || {
+                    let mut own_ahead = *ahead;
+                    self.add_spans::<ROWS, PANELS>(first_row, first_panel, &mut own_ahead);
+                    *ahead = own_ahead;
+                },
+            );
         }
     }
 
+    /// Each stretch fetches its share of the next panels, which lie end to end.
     #[inline(always)]
     fn stream(&self, panel: usize) -> Option<(*const u8, usize)> {
-        Some((self.0.matrix.panel(panel).0.cast(), size_of::<Line>()))
+        let share = MOST_PANELS * Self::lines_of(self.columns.start);
+        let first_line = panel * self.coding.panel_lines + share;
+        let start = self.coding.lines.as_ptr().wrapping_add(first_line);
+        let quad_bytes = BITS * LINE_BYTES / CHUNK_QUADS;
+        self.is_first_tile.then_some((start.cast(), quad_bytes))
+    }
+}
+
+/// Turns a register block's sums for one span into floats. The pointers are to its first row and
+/// its first panel.
+struct Scaling<V> {
+    inputs: *const Rounded,
+    levels: *const [Levels; MOST_SPANS],
+    span: usize,
+    totals: *mut V,
+}
+
+impl<V: ByteProducts> Scaling<V> {
+    #[inline(always)]
+    unsafe fn add<const ROWS: usize, const PANELS: usize, const HAS_MIN: bool>(
+        &self,
+        sums: &[[V::Words; PANELS]; ROWS],
+    ) {
+        // SAFETY: the register block has these rows and these panels.
+        unsafe {
+            for panel in 0..PANELS {
+                let levels = (*self.levels.add(panel)).get_unchecked(self.span);
+                let scales = V::load_f32(levels.scales.as_ptr());
+                let offsets = V::load_f32(levels.offsets.as_ptr());
+                for (row, sums) in sums.iter().enumerate() {
+                    let input = (*self.inputs.add(row)).spans.get_unchecked(self.span);
+                    let total = self.totals.add(row * MOST_PANELS + panel);
+                    let scale = scales.mul_add(V::splat(input.scale), V::splat(-0.0));
+                    let mut sum = V::floats(sums[panel]).mul_add(scale, *total);
+                    if HAS_MIN {
+                        sum = offsets.mul_add(V::splat(input.sum), sum);
+                    }
+                    *total = sum;
+                }
+            }
+        }
     }
 }

@@ -26,9 +26,50 @@ impl<E> Strided<E> {
 pub struct Output {
     pub rows: Strided<f32>,
     pub columns: usize,
+    /// Whether results are added to what is there.
+    pub is_added_to: bool,
 }
 
 impl Output {
+    pub fn new(rows: Strided<f32>, columns: usize) -> Self {
+        Self {
+            rows,
+            columns,
+            is_added_to: false,
+        }
+    }
+
+    /// The part of the output from this panel on.
+    pub fn starting_at(self, panel: usize) -> Self {
+        Self {
+            rows: Strided::new(
+                self.rows.start.wrapping_add(panel * LANES),
+                self.rows.stride,
+            ),
+            columns: self.columns - panel * LANES,
+            ..self
+        }
+    }
+
+    /// Writes a register block's sums of elements of type `E`.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write), for each row and each panel.
+    #[inline(always)]
+    pub unsafe fn write_block<E: Element, V: Vector, const ROWS: usize, const PANELS: usize>(
+        self,
+        first_row: usize,
+        first_panel: usize,
+        sums: [[V; PANELS]; ROWS],
+    ) {
+        for (row, sums) in sums.into_iter().enumerate() {
+            for (index, sum) in sums.into_iter().enumerate() {
+                // SAFETY: as the caller promises.
+                unsafe { self.write(first_row + row, first_panel + index, E::lanes(sum)) };
+            }
+        }
+    }
+
     /// # Safety
     /// The row and the panel must be in the output, and nothing else may touch them.
     #[inline(always)]
@@ -37,10 +78,31 @@ impl Output {
         unsafe {
             let out = self.rows.start.add(row * self.rows.stride + panel * LANES);
             match self.columns - panel * LANES {
+                LANES.. if self.is_added_to => {
+                    for (out, sum) in (*out.cast::<[f32; LANES]>()).iter_mut().zip(sums) {
+                        *out += sum;
+                    }
+                }
                 LANES.. => out.cast::<[f32; LANES]>().write(sums),
-                ragged => ptr::copy_nonoverlapping(sums.as_ptr(), out, ragged),
+                ragged => write_ragged(out, &sums[..ragged], self.is_added_to),
             }
         }
+    }
+}
+
+/// # Safety
+/// `out` must have room for the sums.
+#[cold]
+unsafe fn write_ragged(out: *mut f32, sums: &[f32], is_added_to: bool) {
+    for (lane, sum) in sums.iter().enumerate() {
+        // SAFETY: as the caller promises.
+        unsafe {
+            *out.add(lane) = if is_added_to {
+                *out.add(lane) + sum
+            } else {
+                *sum
+            }
+        };
     }
 }
 
@@ -150,11 +212,9 @@ impl<V: Vector, E: Element> RegisterBlocks for With<'_, V, Matmul<'_, E>> {
                 LANES => matmul.sums(first, panel, LANES, ahead),
                 stride => matmul.sums(first, panel, stride, ahead),
             };
-            for (row, sums) in sums.into_iter().enumerate() {
-                for (index, sum) in sums.into_iter().enumerate() {
-                    matmul.out.write(first + row, panel + index, E::lanes(sum));
-                }
-            }
+            matmul
+                .out
+                .write_block::<E, V, ROWS, PANELS>(first, panel, sums);
         }
     }
 

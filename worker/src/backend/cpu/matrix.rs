@@ -1,14 +1,13 @@
 //! Weights packed so that a matmul reads them once, in order.
 
-use tch::{Device, Tensor};
-
 use super::{
+    Buffer,
     huge::Huge,
     matmul::{Matmul, Panels, Strided},
     panels::{Operands, PanelMatrix, PanelTask},
     simd::{Element, Isa, LANES},
 };
-use crate::{Result, weights::Floats};
+use crate::{Result, threads, weights::Floats};
 
 pub struct PackedMatrix<E> {
     isa: Isa,
@@ -21,24 +20,21 @@ pub struct PackedMatrix<E> {
 impl<E: Element> PackedMatrix<E> {
     pub fn pack(isa: Isa, weight: &Floats) -> Result<Self> {
         let Floats { rows, columns, .. } = *weight;
-        let lanes = LANES as i64;
-        let shape = [rows.div_ceil(LANES) as i64, columns as i64, lanes];
-        let strides = [shape[1] * lanes, lanes, 1];
         // SAFETY: zero bytes are a valid number.
         let mut elements = unsafe { Huge::<E>::zeroed(rows.next_multiple_of(LANES) * columns)? };
-        let start = elements.as_mut_ptr().cast();
-        // SAFETY: the tensor has just those elements, and is dropped before them.
-        let panels = unsafe { Tensor::f_from_blob(start, &shape, &strides, E::KIND, Device::Cpu)? };
         for piece in weight.pieces(E::KIND) {
             let (first, piece) = piece?;
-            let missing_rows = (-piece.size2()?.0).rem_euclid(lanes);
-            let padded = piece.f_constant_pad_nd([0, 0, 0, missing_rows])?;
-            let piece = padded
-                .f_reshape([-1, lanes, columns as i64])?
-                .f_transpose(1, 2)?;
-            panels
-                .f_narrow(0, (first / LANES) as i64, piece.size3()?.0)?
-                .f_copy_(&piece)?;
+            let piece = piece.f_contiguous()?;
+            let shape = [piece.size2()?.0 as usize, columns];
+            // SAFETY: the tensor has that shape, and outlives the slice.
+            let values = unsafe { Buffer::<E>::of(&piece, &shape)?.shared(shape[0] * columns) };
+            let panels = elements[first * columns..].chunks_mut(LANES * columns);
+            threads::for_each(
+                panels.zip(values.chunks(LANES * columns)),
+                |(panel, rows)| {
+                    transpose(rows, panel.as_chunks_mut().0);
+                },
+            );
         }
         Ok(Self {
             isa,
@@ -46,6 +42,19 @@ impl<E: Element> PackedMatrix<E> {
             columns,
             elements,
         })
+    }
+}
+
+/// Goes a few columns at a time, so that the lines being written stay in the cache.
+fn transpose<E: Copy>(rows: &[E], lines: &mut [[E; LANES]]) {
+    const COLUMNS: usize = 64;
+    let columns = lines.len();
+    for (index, lines) in lines.chunks_mut(COLUMNS).enumerate() {
+        for (lane, row) in (0..LANES).zip(rows.chunks(columns)) {
+            for (line, &value) in lines.iter_mut().zip(&row[index * COLUMNS..]) {
+                line[lane] = value;
+            }
+        }
     }
 }
 

@@ -1,20 +1,24 @@
 //! Vector kernels for the CPU. Weights and the KV cache keep their type, and sums are in f32.
 //!
-//! Matmuls and both halves of attention are one kernel, in [`matmul`], and packed weights have
-//! another, in [`quantized`], [`mxfp4`] or `bytes`. Each adds in the same order whatever the batch
-//! or the number of threads.
+//! Matmuls of floats and both halves of attention are one kernel, in [`matmul`]. Packed weights
+//! meet inputs that are rounded to bytes, in `bytes`, or else become floats, in [`quantized`] or
+//! [`decoded`]. Each kernel adds in the same order whatever the batch or the number of threads.
 #![allow(unsafe_code)]
 
 mod attention;
+mod block_matrix;
 mod blocking;
 #[cfg(target_arch = "x86_64")]
+mod byte_products;
+#[cfg(target_arch = "x86_64")]
 mod bytes;
+mod decoded;
 mod delta_net;
 mod huge;
 mod inputs;
+mod levels;
 mod matmul;
 mod matrix;
-mod mxfp4;
 mod panels;
 mod quantized;
 mod quantized_matrix;
@@ -33,8 +37,8 @@ use tch::{Device, Kind, Tensor};
 
 pub use self::simd::Isa;
 use self::{
+    block_matrix::BlockMatrix,
     matrix::PackedMatrix,
-    mxfp4::Mxfp4Matrix,
     panels::{CpuExperts, CpuMatrix, PanelMatrix},
     quantized_matrix::QuantizedMatrix,
     simd::Element,
@@ -43,10 +47,7 @@ use super::{
     AttentionInput, Backend, DeltaInput, ExpertMatrices, Layout, Matrix, Rowwise, kind_of,
 };
 use crate::{
-    Error, Result,
-    batch::Batch,
-    device::shim::{self, parallel_for},
-    weights::HostMatrix,
+    Error, Result, batch::Batch, device::shim, threads::parallel_for, weights::HostMatrix,
 };
 
 #[derive(Clone, Copy)]
@@ -62,6 +63,8 @@ impl Cpu {
 
     fn pack(self, weight: HostMatrix) -> Result<Box<dyn PanelMatrix>> {
         let Self { isa, dtype } = self;
+        // Whoever asks for f32 gets packed weights multiplied in f32 too.
+        let is_coarse = dtype != Dtype::F32;
         Ok(match weight {
             HostMatrix::Floats(floats) => match dtype {
                 Dtype::F32 => Box::new(PackedMatrix::<f32>::pack(isa, floats)?),
@@ -69,10 +72,9 @@ impl Cpu {
                 Dtype::Bf16 => Box::new(PackedMatrix::<bf16>::pack(isa, floats)?),
             },
             HostMatrix::Quantized(packed) => {
-                let is_coarse = dtype == Dtype::Bf16;
                 Box::new(QuantizedMatrix::pack(isa, packed, is_coarse)?)
             }
-            HostMatrix::Mxfp4(packed) => Box::new(Mxfp4Matrix::pack(isa, &packed)?),
+            HostMatrix::Blocks(blocks) => Box::new(BlockMatrix::read(isa, blocks, is_coarse)?),
         })
     }
 }

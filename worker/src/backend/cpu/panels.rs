@@ -44,10 +44,7 @@ pub(super) struct Operands {
 
 impl Operands {
     pub fn output(self, rows: usize) -> Output {
-        Output {
-            rows: Strided::new(self.out.at(0), rows),
-            columns: rows,
-        }
+        Output::new(Strided::new(self.out.at(0), rows), rows)
     }
 
     /// Checks `x`, and makes a new tensor for the output.

@@ -1,4 +1,4 @@
-//! Packed weights, which become numbers only in registers.
+//! Affine weights times inputs in f32. The weights become numbers only in registers.
 //!
 //! A group's codes are multiplied as they are, and its zero and scale are applied to their sum:
 //! `scale × (Σ code × x − zero × Σ x)`.
@@ -30,15 +30,9 @@ impl PanelMatrix for QuantizedMatrix {
 
     unsafe fn prepare(&self, operands: Operands) -> PanelTask<'_> {
         #[cfg(target_arch = "x86_64")]
-        if let Columns::Mixed {
-            factors,
-            rotated: true,
-        } = &self.arrangement
-            && self.is_coarse
-            && super::bytes::takes(self.isa, self.scheme)
-        {
+        if self.is_coarse && super::bytes::takes(self) {
             // SAFETY: the kernel takes the matrix, and the caller vouches for the operands.
-            return unsafe { super::bytes::prepare(self, factors, operands) };
+            return unsafe { super::bytes::prepare(self, operands) };
         }
 
         // SAFETY: the caller vouches for the operands.
@@ -218,11 +212,7 @@ impl<V: Vector, const BITS: usize> RegisterBlocks for With<'_, V, Matmul<'_, BIT
                     }
                 }
             }
-            for (row, totals) in totals.into_iter().enumerate() {
-                for (index, total) in totals.into_iter().enumerate() {
-                    out.write(first + row, panel + index, total.to_array());
-                }
-            }
+            out.write_block::<f32, V, ROWS, PANELS>(first, panel, totals);
         }
     }
 

@@ -1,13 +1,16 @@
-//! The layout of packed weights, which both the float kernel and the byte kernel read.
+//! The layout of affine weights, which both the float kernel and the byte kernel read.
 
-use std::array;
+use std::{array, ops::Range};
 
 use half::f16;
-use plimsoll_model::config::{Bits, QuantScheme};
+use plimsoll_kernels::sizes::ROTATED_COLUMNS;
+use plimsoll_model::config::{Bits, CHUNK_COLUMNS, QuantScheme, Values};
 
 use super::{
+    blocking::MOST_PANELS,
     huge::Huge,
-    simd::{Isa, LANES},
+    levels::{CodedPanels, Coding, Levels, StretchLevels},
+    simd::{Isa, Kernel, LANES, Vector, prefetch},
 };
 use crate::{
     Result,
@@ -46,7 +49,7 @@ pub(super) const fn shift(place: usize) -> usize {
 
 /// Regroups rows of `width` values into panels. Each item is one column of a panel, with defaults
 /// in the lanes past the last row.
-pub(super) fn panels<T: Copy, U: Copy + Default>(
+fn panels<T: Copy, U: Copy + Default>(
     values: &[T],
     width: usize,
     convert: impl Fn(T) -> U + Copy,
@@ -106,6 +109,14 @@ impl QuantizedMatrix {
         })
     }
 
+    /// The columns of an input that share a scale, if it is rounded.
+    fn span(&self) -> usize {
+        match self.arrangement {
+            Columns::Mixed { .. } => ROTATED_COLUMNS,
+            Columns::Plain | Columns::Reordered(_) => CHUNK_COLUMNS,
+        }
+    }
+
     /// The first of a panel's lines, and of its levels.
     #[inline(always)]
     pub(super) fn panel(&self, index: usize) -> (*const Line, *const [[f16; LANES]; 2]) {
@@ -129,5 +140,78 @@ impl QuantizedMatrix {
             let code = (word >> shift(at % bits.per_word())) & u32::from(bits.largest_code());
             (code as f32 + negated_zeros[lane].to_f32()) * scales[lane].to_f32()
         })
+    }
+}
+
+impl CodedPanels for QuantizedMatrix {
+    /// Groups that fill whole chunks have their codes where a matrix of blocks would.
+    fn coding(&self) -> Option<Coding<'_>> {
+        if let Columns::Mixed { rotated: false, .. } = self.arrangement {
+            return None;
+        }
+        let span = self.span();
+        let coding = Coding {
+            isa: self.isa,
+            rows: self.rows,
+            columns: self.columns,
+            arrangement: &self.arrangement,
+            lines: &self.lines,
+            panel_lines: self.row_words,
+            code_bits: self.scheme.bits as usize,
+            values: Values::Integers,
+            zero: 0,
+            has_min: true,
+            span,
+        };
+        let has_whole_spans = |columns: usize| columns.is_multiple_of(span);
+        (has_whole_spans(self.scheme.group) && has_whole_spans(self.columns)).then_some(coding)
+    }
+
+    fn write_levels(&self, panels: Range<usize>, columns: Range<usize>, out: &mut StretchLevels) {
+        let kernel = WriteLevels {
+            matrix: self,
+            panels,
+            columns,
+            out,
+        };
+        // SAFETY: the kernel has no conditions.
+        unsafe { self.isa.run(kernel) }
+    }
+}
+
+struct WriteLevels<'a> {
+    matrix: &'a QuantizedMatrix,
+    panels: Range<usize>,
+    columns: Range<usize>,
+    out: &'a mut StretchLevels,
+}
+
+impl Kernel for WriteLevels<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        let matrix = self.matrix;
+        let span = matrix.span();
+        let group_columns = matrix.scheme.group;
+        let mut group = self.columns.start / group_columns;
+        for (index, column) in self.columns.step_by(span).enumerate() {
+            if column == (group + 1) * group_columns {
+                group += 1;
+            }
+            for (panel, out) in self.panels.clone().zip(&mut *self.out) {
+                let at = panel * matrix.groups + group;
+                let in_next_run = at + MOST_PANELS * matrix.groups;
+                prefetch(matrix.levels.as_ptr().wrapping_add(in_next_run).cast());
+                let [negated_zeros, scales] = &matrix.levels[at];
+                // SAFETY: each array has a vector's lanes.
+                unsafe {
+                    let scales = V::load_f16(scales.as_ptr());
+                    let negated_zeros = V::load_f16(negated_zeros.as_ptr());
+                    out[index] = Levels {
+                        scales: scales.to_array(),
+                        offsets: scales.mul_add(negated_zeros, V::splat(-0.0)).to_array(),
+                    };
+                }
+            }
+        }
     }
 }

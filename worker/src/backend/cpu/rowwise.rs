@@ -8,7 +8,7 @@ use tch::Tensor;
 
 use super::{Buffer, for_rows, inputs::sum, simd::Isa, softmax::sigmoid};
 use crate::{
-    Result,
+    Error, Result,
     backend::{Angles, Libtorch, Rowwise},
 };
 
@@ -90,6 +90,48 @@ impl Rowwise for Isa {
         });
         Ok(())
     }
+
+    fn gather(&self, x: &Tensor, rows: &[i64]) -> Result<Tensor> {
+        let (input, width) = with_rows(x, rows)?;
+        let (result, out) = Buffer::result(rows.len(), width)?;
+        each_row!(self, row in rows.len(), {
+            let source = Buffer(input.at(rows[row] as usize * width)).shared(width);
+            out.row(row, width).copy_from_slice(source);
+        });
+        Ok(result)
+    }
+
+    fn weighted_sums(
+        &self,
+        x: &Tensor,
+        rows: &[i64],
+        weights: &[f32],
+        terms: usize,
+    ) -> Result<Tensor> {
+        let (input, width) = with_rows(x, rows)?;
+        let (result, out) = Buffer::result(rows.len() / terms, width)?;
+        each_row!(self, row in rows.len() / terms, {
+            let sums = out.row(row, width);
+            sums.fill(0.0);
+            for term in row * terms..(row + 1) * terms {
+                let source = Buffer(input.at(rows[term] as usize * width)).shared(width);
+                let weight = weights[term];
+                for (sum, value) in sums.iter_mut().zip(source) {
+                    *sum += weight * value;
+                }
+            }
+        });
+        Ok(result)
+    }
+}
+
+/// A matrix's elements and its width, if it has all these rows.
+fn with_rows(x: &Tensor, rows: &[i64]) -> Result<(Buffer<f32>, usize)> {
+    let (elements, count, width) = Buffer::of_matrix(x)?;
+    if rows.iter().any(|&row| row as usize >= count) {
+        return Err(Error::Torch("a row is outside the matrix".to_owned()));
+    }
+    Ok((elements, width))
 }
 
 /// Applies a gated activation to one row.

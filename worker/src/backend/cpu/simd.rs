@@ -1,10 +1,9 @@
-//! Sixteen f32 lanes on each instruction set. Only the [`bytes`](super::bytes) kernel has vector
-//! types of its own.
+//! Sixteen f32 lanes on each instruction set. Only the products of bytes have vector types of their
+//! own.
 
 use std::{array, fmt};
 
 use half::{bf16, f16};
-use plimsoll_model::config::MXFP4_VALUES;
 use tch::Kind;
 
 pub const LANES: usize = 16;
@@ -124,17 +123,17 @@ pub(super) trait Vector: Copy {
     }
     /// `word >> shift & mask` for each word, as a float.
     unsafe fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self;
-    /// The MXFP4 value of the four bits from `shift` up, in each word.
-    unsafe fn load_mxfp4(from: *const u32, shift: usize) -> Self;
-    /// The [`power_of_two`] of each exponent.
-    unsafe fn load_powers_of_two(from: *const u8) -> Self;
+    /// The same for each byte.
+    unsafe fn load_bits(from: &[u8; LANES], shift: usize, mask: i32) -> Self;
+    /// The table's entry for the four bits from `shift` up, in each word.
+    unsafe fn look_up(from: *const u32, shift: usize, table: &[f32; 16]) -> Self;
     /// `self × factor + addend`
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     unsafe fn to_array(self) -> [f32; LANES];
 }
 
 /// A type in which weights, keys and values are stored.
-pub(super) trait Element: Copy + Sync + 'static {
+pub(super) trait Element: Copy + Send + Sync + 'static {
     const KIND: Kind;
 
     fn narrow(value: f32) -> Self;
@@ -180,12 +179,6 @@ macro_rules! element {
 element!(f32, Float, f32::from, load_f32);
 element!(f16, Half, f16::from_f32, load_f16);
 element!(bf16, BFloat16, bf16::from_f32, load_bf16);
-
-/// MXFP4's exponent has the bias of a float's.
-#[inline(always)]
-pub(super) fn power_of_two(exponent: u8) -> f32 {
-    f32::from_bits(u32::from(exponent) << 23)
-}
 
 /// Starts to load a cache line. Any address will do.
 #[inline(always)]
@@ -236,10 +229,10 @@ vector! {
         Self((*from.cast::<[u16; LANES]>()).map(|bits| f32::from_bits(u32::from(bits) << 16)));
     fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self =
         Self((*from.cast::<[i32; LANES]>()).map(|word| (word >> shift & mask) as f32));
-    fn load_mxfp4(from: *const u32, shift: usize) -> Self =
-        Self((*from.cast::<[u32; LANES]>()).map(|word| MXFP4_VALUES[(word >> shift) as usize & 15]));
-    fn load_powers_of_two(from: *const u8) -> Self =
-        Self((*from.cast::<[u8; LANES]>()).map(power_of_two));
+    fn load_bits(from: &[u8; LANES], shift: usize, mask: i32) -> Self =
+        Self(from.map(|byte| (i32::from(byte) >> shift & mask) as f32));
+    fn look_up(from: *const u32, shift: usize, table: &[f32; 16]) -> Self =
+        Self((*from.cast::<[u32; LANES]>()).map(|word| table[(word >> shift) as usize & 15]));
     fn mul_add(self, factor: Self, addend: Self) -> Self =
         Self(array::from_fn(|lane| self.0[lane] * factor.0[lane] + addend.0[lane]));
     fn to_array(self) -> [f32; LANES] = self.0;
@@ -249,7 +242,7 @@ vector! {
 pub(super) mod x86 {
     use std::{arch::x86_64::*, mem::transmute};
 
-    use super::{Kernel, LANES, MXFP4_VALUES, Vector, bf16, f16};
+    use super::{Kernel, LANES, Vector, bf16, f16};
 
     #[derive(Clone, Copy)]
     pub struct Avx512(pub __m512);
@@ -269,14 +262,14 @@ pub(super) mod x86 {
             let shifted = _mm512_srl_epi32(words, _mm_cvtsi32_si128(shift as i32));
             Self(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask))))
         };
-        fn load_mxfp4(from: *const u32, shift: usize) -> Self = {
+        fn load_bits(from: &[u8; LANES], shift: usize, mask: i32) -> Self = {
+            let words = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast()));
+            Self::load_codes((&raw const words).cast(), shift, mask)
+        };
+        fn look_up(from: *const u32, shift: usize, table: &[f32; 16]) -> Self = {
             let words = _mm512_loadu_si512(from.cast());
             let codes = _mm512_srl_epi32(words, _mm_cvtsi32_si128(shift as i32));
-            Self(_mm512_permutexvar_ps(codes, _mm512_loadu_ps(MXFP4_VALUES.as_ptr())))
-        };
-        fn load_powers_of_two(from: *const u8) -> Self = {
-            let exponents = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
-            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(exponents)))
+            Self(_mm512_permutexvar_ps(codes, _mm512_loadu_ps(table.as_ptr())))
         };
         fn mul_add(self, factor: Self, addend: Self) -> Self =
             Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
@@ -316,10 +309,13 @@ pub(super) mod x86 {
         };
         fn load_codes(from: *const u32, shift: usize, mask: i32) -> Self =
             Self(widen_codes(from, shift, mask), widen_codes(from.add(8), shift, mask));
-        fn load_mxfp4(from: *const u32, shift: usize) -> Self =
-            Self(look_up_mxfp4(from, shift), look_up_mxfp4(from.add(8), shift));
-        fn load_powers_of_two(from: *const u8) -> Self =
-            Self(widen_exponents(from), widen_exponents(from.add(8)));
+        fn load_bits(from: &[u8; LANES], shift: usize, mask: i32) -> Self = {
+            let first = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.as_ptr().cast()));
+            let second = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.as_ptr().add(8).cast()));
+            Self::load_codes([first, second].as_ptr().cast(), shift, mask)
+        };
+        fn look_up(from: *const u32, shift: usize, table: &[f32; 16]) -> Self =
+            Self(look_up_eight(from, shift, table), look_up_eight(from.add(8), shift, table));
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(
             _mm256_fmadd_ps(self.0, factor.0, addend.0),
             _mm256_fmadd_ps(self.1, factor.1, addend.1),
@@ -338,27 +334,18 @@ pub(super) mod x86 {
         }
     }
 
-    /// A code's low three bits pick a magnitude, and its highest bit is the sign.
+    /// A code's low three bits pick an entry from each half of the table, and its highest bit picks
+    /// the half.
     #[inline(always)]
-    unsafe fn look_up_mxfp4(from: *const u32, shift: usize) -> __m256 {
+    unsafe fn look_up_eight(from: *const u32, shift: usize, table: &[f32; 16]) -> __m256 {
         // SAFETY: the caller has AVX2 and eight words.
         unsafe {
             let words = _mm256_loadu_si256(from.cast());
             let codes = _mm256_srl_epi32(words, _mm_cvtsi32_si128(shift as i32));
-            let magnitudes =
-                _mm256_permutevar8x32_ps(_mm256_loadu_ps(MXFP4_VALUES.as_ptr()), codes);
-            let signs =
-                _mm256_and_si256(_mm256_slli_epi32::<28>(codes), _mm256_set1_epi32(i32::MIN));
-            _mm256_or_ps(magnitudes, _mm256_castsi256_ps(signs))
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn widen_exponents(from: *const u8) -> __m256 {
-        // SAFETY: the caller has AVX2 and eight bytes.
-        unsafe {
-            let exponents = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
-            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponents))
+            let first = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), codes);
+            let second = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), codes);
+            let is_second = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
+            _mm256_blendv_ps(first, second, is_second)
         }
     }
 

@@ -1,14 +1,14 @@
 //! Weights on the GPU, in the kernels' layout. They are rearranged on the host, so loading strands
 //! no memory on the GPU.
 
-use plimsoll_kernels::{Arrangement, Matrix, Mxfp4Rows, PackedRows, PackedWeights};
-use tch::{Device, Tensor};
+use plimsoll_kernels::{Arrangement, Matrix, PackedRows, PackedWeights};
+use tch::{Device, Kind, Tensor};
 
 use super::{address_of, address_or_null};
 use crate::{
     Result,
     backend::{Layout, dense},
-    weights::{Columns, Floats, HostMatrix, Mxfp4, Quantized},
+    weights::{Blocks, Columns, Floats, HostMatrix, Quantized},
 };
 
 pub struct KernelMatrix {
@@ -25,7 +25,7 @@ impl KernelMatrix {
         match weight {
             HostMatrix::Floats(floats) => Self::of_floats(floats, layout),
             HostMatrix::Quantized(packed) => Self::of_affine(packed, layout.device),
-            HostMatrix::Mxfp4(packed) => Self::of_mxfp4(&packed, layout.device),
+            HostMatrix::Blocks(blocks) => Self::of_blocks(blocks, layout.device),
         }
     }
 
@@ -39,14 +39,29 @@ impl KernelMatrix {
         })
     }
 
-    fn of_mxfp4(weight: &Mxfp4, device: Device) -> Result<Self> {
-        let tiles = PackedWeights::of_mxfp4(&Mxfp4Rows {
-            rows: weight.rows,
-            columns: weight.columns,
-            codes: &weight.codes,
-            exponents: &weight.exponents,
-        });
-        Self::of_tiles(&tiles, Columns::Plain, device)
+    fn of_blocks(weight: Blocks, device: Device) -> Result<Self> {
+        let layout = weight.layout;
+        let empty = |panel_bytes: usize| {
+            let shape = [layout.panels() as i64, panel_bytes as i64];
+            Tensor::f_empty(shape, (Kind::Uint8, device))
+        };
+        let codes = empty(layout.panel_code_bytes())?;
+        let levels = empty(layout.panel_level_bytes())?;
+        for piece in weight.pieces() {
+            let (first, piece) = piece?;
+            for (whole, bytes) in [(&codes, piece.codes), (&levels, piece.levels)] {
+                let panels = Tensor::f_from_slice(&bytes)?.f_view([-1, whole.size2()?.1])?;
+                whole
+                    .f_narrow(0, first as i64, panels.size2()?.0)?
+                    .f_copy_(&panels)?;
+            }
+        }
+        Ok(Self {
+            matrix: Matrix::of_blocks(address_of(&codes), address_of(&levels), &layout),
+            arrangement: Arrangement::NONE,
+            numbers: None,
+            _tensors: vec![codes, levels],
+        })
     }
 
     fn of_affine(weight: Quantized, device: Device) -> Result<Self> {
@@ -68,10 +83,6 @@ impl KernelMatrix {
             zeros: &zeros,
         });
         drop(codes);
-        Self::of_tiles(&tiles, arrangement, device)
-    }
-
-    fn of_tiles(tiles: &PackedWeights, arrangement: Columns, device: Device) -> Result<Self> {
         let upload = |bytes: &[u8]| Tensor::f_from_slice(bytes)?.f_to_device(device);
         let codes = upload(&tiles.codes)?;
         let levels = upload(&tiles.levels)?;

@@ -42,7 +42,7 @@ pub fn apply(input: &DeltaInput, batch: &Batch) -> Result<Tensor> {
 /// Takes `state`, which is all the [rows](DeltaHeads::state_rows) end to end, through a span.
 fn advance(input: &DeltaInput, span: &Span, state: &Tensor, out: &Tensor) -> Result<()> {
     let heads = input.heads;
-    let [key_heads, value_heads] = [heads.key as i64, heads.value as i64];
+    let value_heads = heads.value as i64;
     let projected = rows_of(input.projected, &span.rows)?;
     let matrix_numbers = heads.value_width() * heads.key_dim;
     let history = rows_of(
@@ -68,20 +68,20 @@ fn advance(input: &DeltaInput, span: &Span, state: &Tensor, out: &Tensor) -> Res
     let decays = time_steps.f_mul(&rates)?.f_exp_()?;
 
     let matrices = rows_of(state, &(0..matrix_numbers))?;
-    let mut by_value_head = matrices.f_view([value_heads, -1])?;
-    let mut by_key_head = matrices.f_view([key_heads, -1, heads.key_dim as i64])?;
+    let mut matrices = matrices.f_view([value_heads, -1, heads.key_dim as i64])?;
+    let key_heads = Vec::from_iter((0..heads.value).map(|head| heads.key_head(head) as i64));
+    let key_heads = Tensor::f_from_slice(&key_heads)?.f_to_device(state.device())?;
     for token in 0..span.rows.len() as i64 {
         heartbeat::beat();
-        let for_each_head = |numbers: &Tensor| numbers.f_get(token)?.f_view([value_heads, -1]);
-        let key = keys.f_get(token)?;
-        by_value_head = by_value_head.f_mul_(&for_each_head(&decays)?)?;
-        let recalled = by_key_head.f_bmm(&key)?.f_view([value_heads, -1])?;
-        let correction = for_each_head(&values)?
-            .f_sub(&recalled)?
-            .f_mul_(&for_each_head(&betas)?)?
-            .f_view([key_heads, -1, 1])?;
-        by_key_head = by_key_head.f_addcmul_(&correction, &key.f_transpose(1, 2)?)?;
-        let result = by_key_head.f_bmm(&queries.f_get(token)?)?;
+        let of_token = |numbers: &Tensor| numbers.f_get(token)?.f_view([value_heads, -1, 1]);
+        let of_key_heads = |vectors: &Tensor| vectors.f_get(token)?.f_index_select(0, &key_heads);
+        let key = of_key_heads(&keys)?;
+        matrices = matrices.f_mul_(&of_token(&decays)?)?;
+        let correction = of_token(&values)?
+            .f_sub(&matrices.f_bmm(&key)?)?
+            .f_mul_(&of_token(&betas)?)?;
+        matrices = matrices.f_addcmul_(&correction, &key.f_transpose(1, 2)?)?;
+        let result = matrices.f_bmm(&of_key_heads(&queries)?)?;
         out.f_get(token)?.f_copy_(&result.f_view(-1)?)?;
     }
     Ok(())

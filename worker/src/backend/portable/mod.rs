@@ -3,6 +3,7 @@
 
 mod arranged;
 mod attention;
+mod blocks;
 mod delta_rule;
 mod experts;
 mod unpacking;
@@ -15,8 +16,9 @@ use tch::{Device, Tensor};
 
 use self::{
     arranged::Arranged,
+    blocks::BlockWeights,
     experts::ExpertLoop,
-    unpacking::{AffineWeights, Mxfp4Weights, UnpackingMatrix},
+    unpacking::{AffineWeights, UnpackingMatrix},
 };
 use super::{
     AttentionInput, Backend, DeltaInput, ExpertMatrices, Layout, Matrix, dense::DenseMatrix,
@@ -57,8 +59,8 @@ impl Backend for Portable {
                 let matrix = UnpackingMatrix(AffineWeights::upload(&packed, layout)?);
                 Arranged::around(Box::new(matrix), packed.arrangement, layout)?
             }
-            HostMatrix::Mxfp4(packed) => {
-                Box::new(UnpackingMatrix(Mxfp4Weights::upload(&packed, layout)?))
+            HostMatrix::Blocks(blocks) => {
+                Box::new(UnpackingMatrix(BlockWeights::upload(blocks, layout)?))
             }
         })
     }

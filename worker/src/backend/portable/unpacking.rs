@@ -1,14 +1,14 @@
 //! Packed weights on any device: a bounded block of rows at a time is unpacked and multiplied.
 
-use plimsoll_kernels::sizes::{MXFP4_SCHEME, unpacked_block_rows};
-use plimsoll_model::config::{Bits, MXFP4_BLOCK, MXFP4_VALUES, QuantScheme};
+use plimsoll_kernels::sizes::unpacked_block_rows;
+use plimsoll_model::config::{Bits, QuantScheme};
 use tch::{Kind, Tensor};
 
 use crate::{
     Result,
     backend::{Layout, Matrix, matmul_output},
     scalar::scalar,
-    weights::{Mxfp4, Quantized},
+    weights::Quantized,
 };
 
 pub struct UnpackingMatrix<W>(pub W);
@@ -82,7 +82,7 @@ impl PackedWeights for AffineWeights {
     }
 
     fn block_rows(&self) -> usize {
-        unpacked_block_rows(self.scheme, self.columns)
+        unpacked_block_rows(self.scheme.padded_columns(self.columns))
     }
 
     fn unpack(&self, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
@@ -105,68 +105,5 @@ impl PackedWeights for AffineWeights {
         Ok(weights
             .f_flatten(1, 2)?
             .f_narrow(1, 0, self.columns as i64)?)
-    }
-}
-
-pub struct Mxfp4Weights {
-    columns: usize,
-    activations: Kind,
-    /// `[rows, blocks, bytes of a block]`, u8.
-    codes: Tensor,
-    /// `[rows, blocks, 1]`, u8.
-    exponents: Tensor,
-}
-
-impl Mxfp4Weights {
-    pub fn upload(weight: &Mxfp4, layout: Layout) -> Result<Self> {
-        let shape = [
-            weight.rows as i64,
-            (weight.columns / MXFP4_BLOCK) as i64,
-            -1,
-        ];
-        let upload = |bytes: &[u8]| {
-            Tensor::f_from_slice(bytes)?
-                .f_view(shape)?
-                .f_to_device(layout.device)
-        };
-        Ok(Self {
-            columns: weight.columns,
-            activations: layout.activations,
-            codes: upload(&weight.codes)?,
-            exponents: upload(&weight.exponents)?,
-        })
-    }
-}
-
-impl PackedWeights for Mxfp4Weights {
-    fn rows(&self) -> Result<i64> {
-        Ok(self.codes.size3()?.0)
-    }
-
-    fn block_rows(&self) -> usize {
-        unpacked_block_rows(MXFP4_SCHEME, self.columns)
-    }
-
-    fn unpack(&self, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        // Each byte is looked up in a table of the two values that it stands for.
-        let pair = |byte: usize| [MXFP4_VALUES[byte % 16], MXFP4_VALUES[byte / 16]];
-        let pairs: Vec<f32> = (0..256).flat_map(pair).collect();
-        let pairs = Tensor::f_from_slice(&pairs)?.f_view([-1, 2])?;
-        let bytes = pick(&self.codes)?.f_to_kind(Kind::Int64)?.f_view(-1)?;
-        let values = pairs
-            .f_to_device(bytes.device())?
-            .f_index_select(0, &bytes)?;
-        drop(bytes);
-
-        // MXFP4's exponent has the bias of a float's, so only its place differs.
-        let exponents = pick(&self.exponents)?.f_to_kind(Kind::Int)?;
-        let scales = exponents
-            .f_view([-1, 1])?
-            .f_mul_(&scalar(1_i32 << 23)?)?
-            .f_view_dtype(Kind::Float)?;
-        let weights = values.f_view([-1, MXFP4_BLOCK as i64])?.f_mul_(&scales)?;
-        Ok(weights
-            .f_to_kind(self.activations)?
-            .f_view([-1, self.columns as i64])?)
     }
 }

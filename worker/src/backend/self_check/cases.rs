@@ -1,18 +1,19 @@
 //! Runs one kernel of a backend on random inputs, which depend only on the arguments.
 
-use plimsoll_model::config::{Bits, DeltaHeads, Heads, MXFP4_BLOCK, QuantScheme};
+use plimsoll_kernels::blocks::{BlockLayout, BlockPanels, PanelWriter};
+use plimsoll_model::config::{Bits, DeltaHeads, Heads, QuantScheme};
 use plimsoll_plan::StateLayout;
 use plimsoll_units::{CacheSpec, PageSize, Pages};
-use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 use tch::{Device, Kind, Tensor};
 
 use crate::{
     Result,
-    backend::{AttentionInput, Backend, DeltaInput, ExpertRows, Layout},
+    backend::{AttentionInput, Backend, DeltaInput, ExpertRows, Layout, Matrix},
     batch::{Batch, Chunk},
     memory::{BlockTable, KvCache, PageId, StatePages},
     scalar::scalar,
-    weights::{Floats, HostMatrix, Mxfp4, quantize},
+    weights::{Blocks, Floats, HostMatrix, quantize},
 };
 
 /// The attention outputs of a run of steps, each of which lists the new tokens of every sequence.
@@ -138,28 +139,20 @@ pub fn delta_rule(
     Ok(results)
 }
 
-/// A grouped matmul by MXFP4 matrices with biases. `tokens` has the rows that each expert gets.
-pub fn mxfp4_experts(
+/// A grouped matmul by matrices of blocks with biases, and then the rows of another such
+/// matrix. `tokens` has the rows that each expert gets.
+pub fn block_experts(
     backend: &dyn Backend,
     tokens: &[usize],
-    rows: usize,
-    columns: usize,
+    layout: BlockLayout,
 ) -> Result<Vec<f32>> {
+    let BlockLayout { rows, columns, .. } = layout;
     let mut inputs = Inputs::new(backend);
     let mut matrices = backend.expert_matrices();
     let mut groups = Vec::new();
     let mut end = 0;
     for (expert, &count) in tokens.iter().enumerate() {
-        let mut codes = vec![0; rows * columns / 2];
-        inputs.rng.fill_bytes(&mut codes);
-        let mut exponents = vec![0; rows * columns / MXFP4_BLOCK];
-        exponents.fill_with(|| inputs.rng.random_range(119..=121));
-        matrices.push(HostMatrix::Mxfp4(Mxfp4 {
-            rows,
-            columns,
-            codes,
-            exponents,
-        }))?;
+        inputs.with_blocks(layout, |matrix| matrices.push(matrix))?;
         if count > 0 {
             let rows = end..end + count;
             groups.push(ExpertRows { expert, rows });
@@ -170,7 +163,14 @@ pub fn mxfp4_experts(
         .floats(tokens.len() * rows, 1.0)?
         .f_view([-1, rows as i64])?;
     let x = inputs.activations(&[end, columns], 1.0)?;
-    read(&matrices.multiply(&x, &groups, Some(&biases))?)
+    let mut results = read(&matrices.multiply(&x, &groups, Some(&biases))?)?;
+    let table = random_blocks(backend, layout)?;
+    results.extend(rows_last_first(backend, &*table, rows)?);
+    Ok(results)
+}
+
+pub fn random_blocks(backend: &dyn Backend, layout: BlockLayout) -> Result<Box<dyn Matrix>> {
+    Inputs::new(backend).with_blocks(layout, |matrix| backend.matrix(matrix))
 }
 
 /// Returns the matmul of `[tokens, columns]` by `[rows, columns]ᵀ`. If the matrix could be an
@@ -193,11 +193,15 @@ pub fn matmuls(
     })?;
     let mut results = read(&matrix.multiply(&inputs.activations(&[tokens, columns], 1.0)?)?)?;
     if scheme.is_none_or(|scheme| scheme.bits == Bits::Eight) {
-        let ids: Vec<i32> = (0..rows as i32).rev().collect();
-        let ids = Tensor::f_from_slice(&ids)?.f_to_device(backend.layout().device)?;
-        results.extend(read(&matrix.select(&ids)?)?);
+        results.extend(rows_last_first(backend, &*matrix, rows)?);
     }
     Ok(results)
+}
+
+fn rows_last_first(backend: &dyn Backend, table: &dyn Matrix, rows: usize) -> Result<Vec<f32>> {
+    let ids: Vec<i32> = (0..rows as i32).rev().collect();
+    let ids = Tensor::f_from_slice(&ids)?.f_to_device(backend.layout().device)?;
+    read(&table.select(&ids)?)
 }
 
 fn read(tensor: &Tensor) -> Result<Vec<f32>> {
@@ -229,6 +233,26 @@ impl Inputs {
         Ok(Tensor::f_from_slice(&values)?
             .f_reshape(signed(shape))?
             .f_to_kind(self.layout.weights)?)
+    }
+
+    /// Gives a random matrix of blocks to `upload`.
+    fn with_blocks<M>(
+        &mut self,
+        layout: BlockLayout,
+        upload: impl FnOnce(HostMatrix) -> Result<M>,
+    ) -> Result<M> {
+        let bound = (layout.columns as f32).sqrt().recip();
+        let whole = BlockPanels::random(&layout, bound, &mut self.rng);
+        let read = |index: usize, panel: PanelWriter| {
+            for (own, all) in [(panel.codes, &whole.codes), (panel.levels, &whole.levels)] {
+                own.copy_from_slice(&all[index * own.len()..][..own.len()]);
+            }
+            Ok(())
+        };
+        upload(HostMatrix::Blocks(Blocks {
+            layout,
+            read: &read,
+        }))
     }
 
     fn activations(&mut self, shape: &[usize], bound: f32) -> Result<Tensor> {

@@ -2,7 +2,10 @@
 
 pub mod cases;
 
-use plimsoll_model::config::{Bits, DeltaHeads, Heads, ModelSpec, QuantScheme};
+use plimsoll_kernels::blocks::BlockLayout;
+use plimsoll_model::config::{
+    Bits, BlockType, DeltaHeads, Encoding, Heads, ModelSpec, QuantScheme, distinct,
+};
 use tch::Kind;
 
 use super::{Backend, portable::Portable};
@@ -22,15 +25,23 @@ const DELTA_STEPS: [&[usize]; 3] = [&[21, 2], &[1, 1], &[3, 18]];
 pub struct ModelShapes {
     pub heads: Vec<Heads>,
     pub delta_heads: Option<DeltaHeads>,
-    pub has_packed_weights: bool,
+    pub has_affine_weights: bool,
+    pub block_types: Vec<BlockType>,
 }
 
 impl ModelShapes {
     pub fn of(model: &ModelSpec) -> Self {
+        let modules = model.linears().flat_map(|linear| &linear.modules);
+        let encodings = distinct(modules.map(|module| module.encoding));
+        let block_type = |encoding: &Encoding| match encoding {
+            Encoding::Blocks(block_type) => Some(*block_type),
+            Encoding::Floats | Encoding::Affine(_) => None,
+        };
         Self {
             heads: model.distinct_heads(),
             delta_heads: model.delta_heads(),
-            has_packed_weights: model.quantization().is_some(),
+            has_affine_weights: encodings.iter().any(|own| own.scheme().is_some()),
+            block_types: encodings.iter().filter_map(block_type).collect(),
         }
     }
 }
@@ -42,8 +53,8 @@ pub fn verified(
     shapes: &ModelShapes,
 ) -> Result<Box<dyn Backend>> {
     let problem = match compare(&*fast, &portable, shapes) {
-        Ok(error) if error <= tolerance(fast.layout().weights) => return Ok(fast),
-        Ok(error) => format!("its results are off by {error}"),
+        Ok(error) if error <= 1.0 => return Ok(fast),
+        Ok(error) => format!("its results are off by {error} times what is allowed"),
         Err(Error::Torch(message)) => message,
         Err(other) => return Err(other),
     };
@@ -64,11 +75,21 @@ pub fn tolerance(kind: Kind) -> f32 {
     }
 }
 
-/// The largest difference in any of the kernels.
+/// The same for a matmul by packed weights, whose input may have been rounded to bytes.
+pub fn packed_tolerance(kind: Kind) -> f32 {
+    match kind {
+        Kind::Float => tolerance(kind),
+        _ => tolerance(Kind::BFloat16),
+    }
+}
+
+/// The largest difference in any of the kernels, as a multiple of what is allowed.
 pub fn compare(fast: &dyn Backend, portable: &Portable, shapes: &ModelShapes) -> Result<f32> {
     let mut worst = 0_f32;
-    let mut run = |case: &dyn Fn(&dyn Backend) -> Result<Vec<f32>>| {
-        worst = worst.max(difference(&case(fast)?, &case(portable)?));
+    let usual = tolerance(fast.layout().weights);
+    let packed = packed_tolerance(fast.layout().weights);
+    let mut run = |allowed: f32, case: &dyn Fn(&dyn Backend) -> Result<Vec<f32>>| {
+        worst = worst.max(difference(&case(fast)?, &case(portable)?) / allowed);
         Result::Ok(())
     };
 
@@ -79,7 +100,9 @@ pub fn compare(fast: &dyn Backend, portable: &Portable, shapes: &ModelShapes) ->
             soft_cap: heads.soft_cap,
             ..Heads::new(2 * heads.group().max(2), 2, heads.dim)
         };
-        run(&|backend| cases::attention(backend, few_heads, false, &ATTENTION_STEPS))?;
+        run(usual, &|backend| {
+            cases::attention(backend, few_heads, false, &ATTENTION_STEPS)
+        })?;
     }
     if let Some(heads) = shapes.delta_heads {
         let few_heads = DeltaHeads {
@@ -87,20 +110,31 @@ pub fn compare(fast: &dyn Backend, portable: &Portable, shapes: &ModelShapes) ->
             value: 4,
             ..heads
         };
-        run(&|backend| cases::delta_rule(backend, few_heads, &DELTA_STEPS))?;
+        run(usual, &|backend| {
+            cases::delta_rule(backend, few_heads, &DELTA_STEPS)
+        })?;
     }
-    if shapes.has_packed_weights {
+    if shapes.has_affine_weights {
         // Only groups of 64 reach the CPU's kernel for bytes.
         for group in [32, 64] {
             for bits in [Bits::Four, Bits::Eight] {
                 let scheme = QuantScheme { bits, group };
-                run(&|backend| cases::matmuls(backend, [19, 40, 128], Some(scheme)))?;
+                run(packed, &|backend| {
+                    cases::matmuls(backend, [19, 40, 128], Some(scheme))
+                })?;
             }
         }
-        run(&|backend| cases::mxfp4_experts(backend, &[7, 0, 1], 40, 64))?;
+    }
+    for &block_type in &shapes.block_types {
+        let layout = BlockLayout::new(block_type, 40, 512);
+        run(packed, &|backend| {
+            cases::block_experts(backend, &[7, 0, 1], layout)
+        })?;
     }
     // Floats get a width that fills no vector.
-    run(&|backend| cases::matmuls(backend, [19, 40, 72], None))?;
+    run(usual, &|backend| {
+        cases::matmuls(backend, [19, 40, 72], None)
+    })?;
     Ok(worst)
 }
 

@@ -147,6 +147,7 @@ impl Fused<'_> {
             value_heads: heads.value as u32,
             key_dim: heads.key_dim as u32,
             value_dim: heads.value_dim as u32,
+            is_tiled: heads.is_tiled.into(),
         };
         self.launch(DeltaConv {
             net: operands,

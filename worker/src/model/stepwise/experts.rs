@@ -1,11 +1,11 @@
 //! A mixture of experts on a backend. The host routes the tokens, and sorts them by expert.
 
 use plimsoll_kernels::ops::choose_experts;
-use tch::{Device, Kind, Tensor, kind::Element};
+use tch::{Device, Kind, Tensor};
 
 use crate::{
     Error, Result,
-    backend::{ExpertRows, Rowwise},
+    backend::{ExpertMatrices, ExpertRows, Rowwise},
     model::feed_forward::{ExpertLinear, ExpertWeights, Experts, Router},
 };
 
@@ -16,21 +16,16 @@ pub fn moe(
     router_logits: &Tensor,
     shared_output: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (tokens, hidden) = x.size2()?;
     let routes = Routes::new(&experts.router, router_logits)?;
     let routed = {
-        let gathered = x.f_index_select(0, &upload(&routes.tokens, x)?)?;
+        let gathered = rowwise.gather(x, &routes.tokens)?;
         let gate_up = routes.multiply(&experts.gate_up_proj, &gathered)?;
         let activated = rowwise.activate(experts.activation, &gate_up)?;
         routes.multiply(&experts.down_proj, &activated)?
     };
 
-    let weights = upload(&routes.weights, x)?.f_view([tokens, -1, 1])?;
-    let mut sum = routed
-        .f_index_select(0, &upload(&routes.routed_rows, x)?)?
-        .f_view([tokens, -1, hidden])?
-        .f_mul(&weights)?
-        .f_sum_dim_intlist(1, false, None)?;
+    let top_k = experts.router.top_k;
+    let mut sum = rowwise.weighted_sums(&routed, &routes.routed_rows, &routes.weights, top_k)?;
     if let Some(norm) = &experts.routed_norm {
         sum = norm.in_f32(&sum)?;
     }
@@ -100,17 +95,21 @@ impl Routes {
     }
 
     fn multiply(&self, linear: &ExpertLinear, x: &Tensor) -> Result<Tensor> {
-        let ExpertWeights::ForBackend(matrices) = &linear.weights else {
+        let ExpertWeights::ForBackend(parts) = &linear.weights else {
             return Err(Error::Torch(
                 "only the CUDA kernels can read these experts".to_owned(),
             ));
         };
-        matrices.multiply(x, &self.groups, linear.biases.as_ref())
+        let biases = linear.biases.as_ref();
+        let multiply = |part: &dyn ExpertMatrices| part.multiply(x, &self.groups, biases);
+        match &parts[..] {
+            [only] => multiply(&**only),
+            several => {
+                let outputs = several.iter().map(|part| multiply(&**part));
+                Ok(Tensor::f_cat(&outputs.collect::<Result<Vec<_>>>()?, 1)?)
+            }
+        }
     }
-}
-
-fn upload(values: &[impl Element], beside: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::f_from_slice(values)?.f_to_device(beside.device())?)
 }
 
 fn download(tensor: &Tensor) -> Result<Vec<f32>> {

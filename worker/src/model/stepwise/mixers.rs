@@ -11,6 +11,7 @@ use crate::{
         mixers::{GatedDeltaNet, SelfAttention},
         parts::Norm,
     },
+    threads::lend_to_libtorch,
 };
 
 impl Stepwise<'_> {
@@ -49,7 +50,7 @@ impl Stepwise<'_> {
                 let batch = &sequences.batches[slot.group];
                 sequences.backend.attend(&input, batch, &attended)?;
             }
-            None => attend_to_all(heads, &qkv, &attended)?,
+            None => lend_to_libtorch(|| attend_to_all(heads, &qkv, &attended))?,
         }
         if heads.has_gates {
             let gates = qkv.f_narrow(1, query + 2 * own_kv, query)?;

@@ -18,11 +18,11 @@ pub fn read(
     modules: &[Module],
     inputs: usize,
 ) -> Result<Quantized> {
-    let Checkpoint { headers, format } = checkpoint;
+    let Checkpoint { headers, settings } = checkpoint;
     let bits = scheme.bits;
     let mut matrix = Quantized::new(scheme, inputs, Columns::Plain);
     for module in modules {
-        let tensors = headers.find_packed(format, module, inputs, scheme)?;
+        let tensors = headers.find_packed(settings, module, inputs, scheme)?;
         let codes = transposed_words(tensors.codes, inputs)?;
         let levels = Levels::read(&tensors, module.stored_rows(), scheme.groups(inputs), bits)?;
         matrix.add_rows(module.outputs, |index, mut row| {

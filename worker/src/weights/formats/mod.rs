@@ -3,8 +3,9 @@
 
 pub(super) mod at_load;
 mod awq;
+mod blocks;
 mod gptq;
-pub(super) mod mxfp4;
+mod scaled;
 mod words;
 
 use plimsoll_model::{
@@ -22,32 +23,31 @@ pub(super) fn read<M>(
     modules: &[Module],
     mut upload: impl FnMut(HostMatrix) -> Result<M>,
 ) -> Result<Vec<M>> {
-    let Checkpoint { headers, format } = checkpoint;
+    let Checkpoint { headers, settings } = checkpoint;
     let outputs: Vec<_> = modules.iter().map(|module| module.outputs).collect();
     let floats = Floats {
         rows: outputs.iter().sum(),
         columns: linear.inputs,
         read: &|rows| read_stacked_rows(headers, linear, modules, rows),
     };
-    let packed = match (format, modules[0].encoding) {
-        (_, Encoding::Mxfp4) => {
-            let read = |module| mxfp4::read(headers, module, linear.inputs);
-            return modules
-                .iter()
-                .map(|module| upload(HostMatrix::Mxfp4(read(module)?)))
-                .collect();
+    let inputs = linear.inputs;
+    let scheme = match modules[0].encoding {
+        Encoding::Floats => return Ok(vec![upload(HostMatrix::Floats(&floats))?]),
+        Encoding::Blocks(block_type) => {
+            let matrix = blocks::read(checkpoint, block_type, modules, inputs, upload)?;
+            return Ok(vec![matrix]);
         }
-        (Format::Floats | Format::Mxfp4, _) | (_, Encoding::Floats) => {
-            return Ok(vec![upload(HostMatrix::Floats(&floats))?]);
+        Encoding::Affine(scheme) => scheme,
+    };
+    let packed = match settings.format {
+        Format::GptqV1 | Format::GptqV2 => gptq::read(checkpoint, scheme, modules, inputs)?,
+        Format::Awq => vec![awq::read(checkpoint, scheme, modules, inputs)?],
+        Format::CompressedTensors { .. } | Format::Fp8 => {
+            scaled::read(checkpoint, scheme, modules, inputs)?
         }
-        (Format::AtLoad(_), Encoding::Affine(scheme)) => {
+        // In any other format, only `--quantize` makes a module affine.
+        Format::AtLoad(_) | Format::Floats | Format::Mxfp4 | Format::Gguf(_) => {
             vec![at_load::quantize(&floats, &outputs, scheme)?]
-        }
-        (Format::GptqV1 | Format::GptqV2, Encoding::Affine(scheme)) => {
-            gptq::read(checkpoint, scheme, modules, linear.inputs)?
-        }
-        (Format::Awq, Encoding::Affine(scheme)) => {
-            vec![awq::read(checkpoint, scheme, modules, linear.inputs)?]
         }
     };
     packed

@@ -36,6 +36,7 @@ pub struct DeltaNet {
     /// Both head sizes must be multiples of 16.
     pub key_dim: u32,
     pub value_dim: u32,
+    pub is_tiled: u32,
 }
 
 impl DeltaNet {
@@ -51,6 +52,7 @@ impl DeltaNet {
             key_dim: self.key_dim as usize,
             value_dim: self.value_dim as usize,
             taps: 1,
+            is_tiled: self.is_tiled != 0,
         }
     }
 

@@ -85,7 +85,7 @@ impl DeltaNet {
     unsafe fn advance_head(&self, numbers: NumberType, run: &Run, head: usize) {
         let heads = self.heads();
         let state_rows = head * heads.value_dim..(head + 1) * heads.value_dim;
-        let first_query = head / heads.group() * heads.key_dim;
+        let first_query = heads.key_head(head) * heads.key_dim;
         // SAFETY: as the caller of `reference` promises.
         unsafe {
             let stored = |row| match run.source {

@@ -61,7 +61,7 @@ fn read_2_or_3(file: &JsonFile) -> Result<ModelSpec, ModelError> {
     }
     let file = &file.with_absent(&json!({"query_pre_attn_scalar": 256}));
     let mut spec = read_any(file)?;
-    spec.offset_norms();
+    spec.offset_norms(1.0);
     for (_, attention) in spec.attentions_mut() {
         attention.heads.scale = file.positive("query_pre_attn_scalar")?.sqrt().recip();
     }

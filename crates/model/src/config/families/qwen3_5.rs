@@ -64,7 +64,7 @@ fn read_hybrid(file: &JsonFile, default_kv_heads: usize) -> Result<ModelSpec, Mo
     let mut keys = llama::Keys::read(file, Some(default_kv_heads))?;
     keys.rope.features.rotates_partially = true;
     let mut spec = keys.build(file)?;
-    spec.offset_norms();
+    spec.offset_norms(1.0);
     qwen::add_qk_norms(&mut spec);
     for (_, attention) in spec.attentions_mut() {
         add_gates(attention);
@@ -106,6 +106,7 @@ fn delta_heads(file: &JsonFile) -> Result<DeltaHeads, ModelError> {
         key_dim: file.at_most("linear_key_head_dim", MAX_HEAD_DIM)?,
         value_dim: file.at_most("linear_value_head_dim", MAX_HEAD_DIM)?,
         taps: file.at_most("linear_conv_kernel_dim", MAX_TAPS)?,
+        is_tiled: false,
     };
     if !heads.value.is_multiple_of(heads.key) {
         return Err(file.refuse(format!(
@@ -134,6 +135,7 @@ fn delta_net(prefix: &str, hidden: usize, heads: DeltaHeads, eps: f64) -> GatedD
             shape: vec![heads.conv_width(), 1, heads.taps],
         },
         a_log: Vector::new(format!("{prefix}A_log"), heads.value),
+        is_a_log_raised: false,
         dt_bias: Vector::new(format!("{prefix}dt_bias"), heads.value),
         norm: Norm::rms(&format!("{prefix}norm"), heads.value_dim, eps),
         out_proj: Linear::new(prefix, &[("out_proj", hidden)], heads.value_width(), false),

@@ -64,10 +64,10 @@ impl Grid {
             run: PanelRange::all(panels.len()),
             blocks: &[0],
             depth: self.width,
-            out: Output {
-                rows: Strided::new(out.numbers.as_mut_ptr(), right.width),
-                columns: right.width,
-            },
+            out: Output::new(
+                Strided::new(out.numbers.as_mut_ptr(), right.width),
+                right.width,
+            ),
         };
         // SAFETY: each size is that of its own vector, and only `out` is written.
         unsafe { isa.run(matmul) };

@@ -14,8 +14,8 @@ use crate::{
     Error, Result,
     backend::DeltaInput,
     batch::{Batch, Span},
-    device::shim::parallel_for,
     memory::PageId,
+    threads::parallel_for,
 };
 
 pub fn apply(isa: Isa, input: &DeltaInput, batch: &Batch) -> Result<Tensor> {
@@ -89,7 +89,7 @@ impl Net<'_> {
         let width = heads.conv_width();
         // SAFETY: the batch has this row, and nothing writes to it any more.
         let convolved = unsafe { Buffer(self.convolved.at(row * width)).shared(width) };
-        let first_query = head / heads.group() * heads.key_dim;
+        let first_query = heads.key_head(head) * heads.key_dim;
         let gates = &self.projected_row(row)[heads.first_beta()..];
         let time_step = gates[heads.value + head] + self.dt_bias[head];
         let softplus = time_step.max(0.0) + (-time_step.abs()).exp().ln_1p();

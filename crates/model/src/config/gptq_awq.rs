@@ -1,15 +1,15 @@
-//! Reads the settings that say which modules of a checkpoint are packed, and how.
+//! Reads the settings of GPTQ and AWQ, which say which modules are packed, and how.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use regex::Regex;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    Bits, Encoding, FeedForward, MXFP4_BLOCK, Mlp, ModelSpec, QuantScheme, Stored,
-    quant_method::{self, Method},
+    Bits, Encoding, ModelSpec, QuantScheme,
+    quant_method::{Found, Method},
 };
-use crate::{ModelError, files::JsonFile, format::Format};
+use crate::{ModelError, format::Format, tensor_names::spellings};
 
 #[derive(Deserialize)]
 struct Keys {
@@ -44,49 +44,17 @@ struct Keys {
     modules_in_block_to_quantize: Option<Vec<Vec<String>>>,
 }
 
-/// Returns the model with the encodings that its quantisation settings give, if it has any.
-pub(super) fn apply(
-    folder: &Path,
-    file: &JsonFile,
-    spec: ModelSpec,
-) -> Result<ModelSpec, ModelError> {
-    let Some(found) = quant_method::find(folder, file)? else {
-        return Ok(spec);
-    };
-    if found.method == Method::Mxfp4 {
-        return with_mxfp4_experts(spec).map_err(|problem| found.settings.refuse(problem));
-    }
+pub(super) fn apply(found: &Found, spec: ModelSpec) -> Result<ModelSpec, ModelError> {
     let mut keys: Keys = found.settings.parse()?;
     // `transformers` has not always kept the one key that tells the versions of GPTQ apart.
     let lacks_format = keys.checkpoint_format.is_none() && keys.format.is_none();
-    if lacks_format && let Some(further) = found.further_settings {
+    if lacks_format && let Some(further) = &found.further_settings {
         let other: Keys = further.parse()?;
         keys.checkpoint_format = other.checkpoint_format;
         keys.format = other.format;
     }
     keys.apply(found.method, spec)
         .map_err(|problem| found.settings.refuse(problem))
-}
-
-/// `transformers` packs only the experts of gpt-oss, which alone are stored transposed.
-fn with_mxfp4_experts(mut spec: ModelSpec) -> Result<ModelSpec, String> {
-    for layer in &mut spec.layers {
-        let FeedForward::Experts(experts) = &mut layer.feed_forward else {
-            continue;
-        };
-        for linear in experts.routed.iter_mut().flat_map(Mlp::linears_mut) {
-            if linear.stored == Stored::Transposed && linear.inputs.is_multiple_of(MXFP4_BLOCK) {
-                linear.modules[0].encoding = Encoding::Mxfp4;
-                spec.format = Format::Mxfp4;
-            }
-        }
-    }
-    if spec.format != Format::Mxfp4 {
-        return Err(
-            "`quant_method` \"mxfp4\" is supported only for the experts of gpt-oss".to_owned(),
-        );
-    }
-    Ok(spec)
 }
 
 fn lowercase(name: &Option<String>) -> Option<String> {
@@ -184,8 +152,7 @@ impl Keys {
         let format = match (method, layout) {
             (Method::Gptq, None | Some((_, "gptq"))) => Format::GptqV1,
             (Method::Gptq, Some((_, "gptq_v2"))) => Format::GptqV2,
-            (Method::Awq, None | Some((_, "gemm"))) => Format::Awq,
-            (Method::Mxfp4, _) => Format::Mxfp4,
+            (Method::Awq, Some((_, "gemm"))) | (_, None) => Format::Awq,
             (_, Some((key, name))) => {
                 return Err(format!(
                     "`{key}` {name:?} is not supported; GPTQ must be \"gptq\" or \"gptq_v2\", and \
@@ -219,8 +186,6 @@ impl Keys {
             parts.any(|part| name.contains(part))
                 || float_rules.iter().any(|rule| rule.is_match(name))
         };
-        // The settings of a wrapped model name its modules from outside the wrapper.
-        let wrapped = module.replacen("model.", "model.language_model.", 1);
-        is_listed && !is_excluded(module) && !is_excluded(&wrapped)
+        is_listed && !spellings(module).iter().any(|name| is_excluded(name))
     }
 }
