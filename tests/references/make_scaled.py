@@ -173,7 +173,7 @@ def record(name: str, source: str, tool: Tool) -> dict[str, Any]:
     for key, weight in floats.items():
         model.get_parameter(key).copy_(weight)
     logits = last_logits(model)
-    assert 0.005 < (logits - unpacked).abs().max(), name
+    assert (logits - unpacked).abs().max() > 0.005, name
     return {"model": name, "logits": rounded(logits)}
 
 
