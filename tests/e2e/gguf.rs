@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::{chat, offload::output};
 
-/// A folder with a file of 470 KiB, and one that is padded to 2 GiB.
+/// A folder with a file of 160 KiB, and one that is padded to 2 GiB.
 fn small_and_large() -> TempDir {
     let folder = TempDir::new().unwrap();
     let large = folder.path().join("tiny-F16.gguf");
@@ -15,7 +15,7 @@ fn small_and_large() -> TempDir {
     let large = File::options().write(true).open(large).unwrap();
     large.set_len(2 << 30).unwrap();
     let small = folder.path().join("tiny-Q4_K_M.gguf");
-    fs::copy(fixture("models/gguf/mixed.gguf"), small).unwrap();
+    fs::copy(fixture("models/gguf/llama.gguf"), small).unwrap();
     folder
 }
 
@@ -28,7 +28,7 @@ async fn refusal(words: &str) -> String {
 #[tokio::test]
 async fn a_file_renders_and_tokenizes_a_chat_as_its_folder_does() {
     let mut prompt_lengths = Vec::new();
-    for model in [tiny(), fixture("models/gguf/mixed.gguf")] {
+    for model in [tiny(), fixture("models/gguf/llama.gguf")] {
         let server = Server::serve(model, "").await;
         let answer = server.generate(chat("user", "Why do ships float?")).await;
         let usage = answer.unwrap().finish.usage.unwrap();
@@ -50,7 +50,7 @@ async fn without_a_tag_every_command_lists_the_files_and_says_which_would_fit() 
     ] {
         let log = refusal(&format!("{words} --model {model}")).await;
         let log = Vec::from_iter(log.split_whitespace()).join(" ");
-        let list = "Q4_K_M 469.8 KiB fits F16 2 GiB does not fit";
+        let list = "Q4_K_M 159.5 KiB fits F16 2 GiB does not fit";
         assert!(log.contains(list), "{words}: {log}");
     }
 

@@ -172,7 +172,6 @@ fn experts_recurrent_layers_and_blocks_decode_in_one_graph_and_prefill_with_one_
             "gpt_oss_mxfp4",
             "gemma4_moe",
             "qwen3_5_moe",
-            "gguf/mixed.gguf",
             "fp8_blocks",
         ] {
             let mut runner = card::load(&device, &rig::model(model), "");

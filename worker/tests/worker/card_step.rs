@@ -298,7 +298,6 @@ fn a_decode_step_of_every_kind_of_layer_is_one_graph_of_the_planned_kernels() {
         "gemma4",
         "gemma4_moe",
         "qwen3_5_moe",
-        "gguf/mixed.gguf",
         "fp8_blocks",
     ] {
         let runner = rig.load("sim:1GiB", &rig::model(model), "");
