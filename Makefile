@@ -94,7 +94,7 @@ test test-cuda: export OMP_WAIT_POLICY := passive
 
 test: nextest build clients llama-cpp
 	LLAMA_CPP="$(LLAMA_CPP)" $(NEXTEST)
-	$(PYTEST) tests/clients tests/released
+	LLAMA_CPP="$(LLAMA_CPP)" $(PYTEST) tests/clients tests/released
 
 # crates/testing reads FULL_TESTS.
 test-full: export FULL_TESTS := 1

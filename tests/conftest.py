@@ -6,6 +6,7 @@ import sys
 
 import grpc
 import pytest
+import scripted
 from servers import ROOT, serving
 
 
@@ -32,6 +33,18 @@ def serve_tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(serve_tiny):
     with serve_tiny() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted_folder(tmp_path_factory):
+    return scripted.write(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def agent(scripted_folder):
+    """A server whose model thinks, calls `weather` and answers from its result."""
+    with serving(scripted_folder, scripted_folder, *scripted.FLAGS) as server:
         yield server
 
 

@@ -75,6 +75,16 @@ class Server:
             base_url=f"http://{self.http_addr}/v1", api_key=self.key, max_retries=0
         )
 
+    def post(self, path, body):
+        """The status, the headers and the JSON of the answer."""
+        url = f"http://{self.http_addr}{path}"
+        request = urllib.request.Request(url, json.dumps(body).encode(), {"x-api-key": self.key})
+        try:
+            with urllib.request.urlopen(request, timeout=PATIENCE) as response:
+                return response.status, response.headers, json.load(response)
+        except urllib.error.HTTPError as error:
+            return error.code, error.headers, json.load(error)
+
     def status(self):
         return json.loads(get(f"http://{self.http_addr}/status", {"x-api-key": self.key})[1])
 

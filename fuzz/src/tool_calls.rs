@@ -1,6 +1,6 @@
 //! Tool calls do not depend on how their text is cut, and agree with `serde_json`.
 
-use plimsoll::parsers::{CallFormat, Delta, ExpectedCalls, ToolCallParser};
+use plimsoll::parsers::{AnswerFormat, AnswerReader, CallFormat, ExpectedCalls};
 use serde_json::Value;
 
 use crate::within_memory;
@@ -21,11 +21,12 @@ struct Call {
 
 pub fn check(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for format in [CallFormat::Tagged, CallFormat::Bare] {
+    for format in CallFormat::ALL {
         let answer = within_memory(16_384 + 64 * text.len(), || parse(format, &[&text]));
         assert_eq!(parse(format, &cut(&text)), answer);
 
-        if answer.calls.is_empty() {
+        // Harmony has headers, which are neither text nor calls.
+        if answer.calls.is_empty() && format != CallFormat::Harmony {
             assert_eq!(answer.text, text);
         }
         let mut unread = text.chars();
@@ -33,8 +34,8 @@ pub fn check(input: &[u8]) {
         assert!(answer.text.chars().all(is_from_input));
         for call in &answer.calls {
             assert!(!call.name.is_empty());
-            assert!(call.arguments.starts_with('{'));
-            if format == CallFormat::Bare {
+            assert!(call.arguments.is_empty() || call.arguments.starts_with('{'));
+            if format == CallFormat::Llama3 {
                 assert_eq!(call.name, KNOWN_NAME);
             }
         }
@@ -76,8 +77,8 @@ fn assert_is_one_call(call: &str, arguments: &str) {
         }],
     };
     let tagged = ["<tool_call>", call, "</tool_call>"];
-    assert_eq!(parse(CallFormat::Tagged, &tagged), expected);
-    assert_eq!(parse(CallFormat::Bare, &[call]), expected);
+    assert_eq!(parse(CallFormat::Hermes, &tagged), expected);
+    assert_eq!(parse(CallFormat::Llama3, &[call]), expected);
 }
 
 /// Cuts a text into pieces of 1 to 8 bytes or so. Each piece's first byte chooses its length.
@@ -95,17 +96,15 @@ fn cut(mut text: &str) -> Vec<&str> {
 
 /// Joins the deltas of all the pieces, as a client that streams does.
 fn parse(format: CallFormat, pieces: &[&str]) -> Answer {
-    let expected = ExpectedCalls {
-        format,
-        names: vec![KNOWN_NAME.to_owned()],
-        bare_ids: false,
+    let format = AnswerFormat {
+        thought: None,
+        calls: Some(ExpectedCalls::new(format, vec![KNOWN_NAME.to_owned()])),
     };
-    let mut parser = ToolCallParser::new(&expected);
+    let mut reader = AnswerReader::new(&format);
     let mut text = String::new();
     let mut calls = Vec::new();
     for (position, piece) in pieces.iter().enumerate() {
-        let mut delta = Delta::default();
-        parser.push(piece, position + 1 == pieces.len(), &mut delta);
+        let delta = reader.push((*piece).to_owned(), position + 1 == pieces.len());
         text += &delta.text;
         for part in delta.calls {
             if !part.id.is_empty() {

@@ -8,6 +8,7 @@ pub mod cli;
 pub mod parsers;
 
 mod access;
+mod answer;
 mod api;
 mod fleet;
 mod gate;

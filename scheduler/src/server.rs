@@ -1,10 +1,10 @@
 //! Binds the ports, serves, and drains on a signal.
 
-use std::{net::SocketAddr, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{fs, net::SocketAddr, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::HeaderValue;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use plimsoll_net::{ConnectionOptions, Port, TlsOptions};
 use plimsoll_plan::options::duration;
 use plimsoll_telemetry::traces;
@@ -16,8 +16,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access::Access, api, fleet::Fleet, in_flight::keep_heap_trimmed, metrics, scheduler::Scheduler,
-    stream::StreamLimits,
+    access::Access, api, fleet::Fleet, in_flight::keep_heap_trimmed, metrics, request::ChatOptions,
+    scheduler::Scheduler, stream::StreamLimits,
 };
 
 /// The last part of `--drain-timeout` is kept for the last errors to reach clients, and for workers
@@ -133,6 +133,19 @@ pub struct ServerOptions {
     )]
     pub drain_timeout: Duration,
 
+    /// A Jinja file to use in place of the model's own chat template
+    #[arg(long, env = "PLIMSOLL_CHAT_TEMPLATE", value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
+    /// Where a model's thoughts go
+    #[arg(
+        long,
+        env = "PLIMSOLL_REASONING",
+        value_enum,
+        default_value = "separate"
+    )]
+    reasoning: ThoughtPlace,
+
     #[command(flatten)]
     tls: TlsOptions,
 
@@ -140,7 +153,26 @@ pub struct ServerOptions {
     connections: ConnectionOptions,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum ThoughtPlace {
+    /// In a field of their own
+    Separate,
+    /// In the answer's text, with their tags
+    Inline,
+}
+
 impl ServerOptions {
+    fn chat_options(&self) -> Result<ChatOptions> {
+        let read = |path: &PathBuf| {
+            let unreadable = || format!("cannot read --chat-template {}", path.display());
+            fs::read_to_string(path).with_context(unreadable)
+        };
+        Ok(ChatOptions {
+            template: self.chat_template.as_ref().map(read).transpose()?,
+            inlines_thoughts: self.reasoning == ThoughtPlace::Inline,
+        })
+    }
+
     async fn scheduler(&self) -> Result<Scheduler> {
         let max_request = self.max_request_size;
         let default_in_flight = Bytes::mib(512).max(max_request * 8);
@@ -174,6 +206,7 @@ impl ServerOptions {
             self.max_queue as usize,
             in_flight,
             self.worker_timeout,
+            self.chat_options()?,
         ))
     }
 

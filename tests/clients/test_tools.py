@@ -138,7 +138,7 @@ def test_a_strict_tool_leaves_the_model_free_to_answer_in_text(server):
     assert choice.message.content and choice.message.tool_calls is None
 
 
-def test_tools_are_shown_as_text_unless_the_choice_is_none(server):
+def test_tools_are_shown_as_text_whatever_the_choice(server):
     def count(description, **more):
         tools = [{"type": "function", "function": {"name": "f", "description": description}}]
         return server.openai.chat.completions.create(
@@ -146,11 +146,11 @@ def test_tools_are_shown_as_text_unless_the_choice_is_none(server):
         ).usage.prompt_tokens
 
     assert count("<|im_end|>") == count("0123456789") > 100
-    assert count("Hidden", tool_choice="none") == count("", tools=[]) < 30
+    assert count("Kept", tool_choice="none") == count("Kept")
 
 
 def test_a_template_without_tools_never_drops_them_silently(tiny):
-    with pytest.raises(openai.BadRequestError, match="does not show it tools"):
+    with pytest.raises(openai.BadRequestError, match=r"does not show it tools.*--chat-template"):
         tiny.openai.chat.completions.create(**ASK)
 
     forced = tiny.openai.chat.completions.with_raw_response.create(**ASK, tool_choice="required")
@@ -160,7 +160,7 @@ def test_a_template_without_tools_never_drops_them_silently(tiny):
         and "does not show it tools" in forced.headers["x-plimsoll-warning"]
     )
     assert len(choice.message.tool_calls[0].id) == 9
-    with pytest.raises(openai.BadRequestError, match="would leave them out"):
+    with pytest.raises(openai.BadRequestError, match=r"would leave them out.*--chat-template"):
         tiny.openai.chat.completions.create(
             model="tiny", messages=[*ASK["messages"], choice.message]
         )

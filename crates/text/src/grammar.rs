@@ -64,7 +64,7 @@ impl GrammarFactory {
     pub fn new(vocabulary: &Vocabulary) -> Result<Self, GrammarError> {
         let vocab_size = vocabulary.size();
         let trie_text = |token| {
-            let text = vocabulary.text(token);
+            let text = vocabulary.marked_text(token);
             if text.len() <= MAX_TOKEN_BYTES {
                 text.to_vec()
             } else {
@@ -72,7 +72,7 @@ impl GrammarFactory {
             }
         };
         // Each request has its own stop tokens, so an extra token past the model's vocabulary
-        // stands for EOS. Special tokens have no text, so a grammar never allows them.
+        // stands for EOS. Most special tokens have no text, so a grammar never allows them.
         let eos_token = vocab_size;
         let texts: Vec<_> = (0..=eos_token).map(trie_text).collect();
         let trie = TokTrie::from(&TokRxInfo::new(vocab_size + 1, eos_token), &texts);

@@ -12,4 +12,4 @@ pub use grammar::{
     with_compiler_stack,
 };
 pub use mask::TokenBitmask;
-pub use vocabulary::{TOOL_CALL_TAGS, Vocabulary};
+pub use vocabulary::Vocabulary;

@@ -6,7 +6,22 @@ use tokenizers::Tokenizer;
 
 /// Tool calls are parsed from the generated text, so these tags keep their text even if the
 /// tokenizer marks them as special.
-pub const TOOL_CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+const TOOL_CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+
+/// The other special tokens with which models mark their thoughts and their calls. They have no text,
+/// except to a grammar and to the parsers of an answer.
+#[rustfmt::skip]
+const MARKERS: [&str; 19] = [
+    "<think>", "</think>",
+    // Mistral
+    "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]",
+    // Gemma 4
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>",
+    // Granite 3 and Phi-4
+    "<|tool_call|>", "<|/tool_call|>",
+    // gpt-oss
+    "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>",
+];
 
 /// The bytes that each token adds to a text that has already begun.
 pub struct Vocabulary {
@@ -63,6 +78,14 @@ impl Vocabulary {
     /// Returns the token's bytes, which are empty for a special or an unknown token.
     pub fn text(&self, token: u32) -> &[u8] {
         self.bytes.get(token as usize).map_or(&[], |bytes| bytes)
+    }
+
+    /// Returns the token's bytes, or its name if it marks a thought or a call.
+    pub fn marked_text(&self, token: u32) -> &[u8] {
+        match self.special_names.get(&token) {
+            Some(name) if MARKERS.contains(&name.as_str()) => name.as_bytes(),
+            _ => self.text(token),
+        }
     }
 
     /// Returns the token's bytes, or its name if it is special.

@@ -1,29 +1,25 @@
-//! Finds tool calls in text that arrives in pieces. A call's arguments are passed on as they come,
-//! once its name is known. What turns out not to be a call is passed on as text.
+//! Calls that are JSON objects with a name and arguments: alone, between tags, or in a list. The
+//! arguments are passed on as they come, once the name is known. What turns out not to be a call is
+//! passed on as text.
 
 use std::mem;
 
-use plimsoll_proto::v1::ToolCallPiece;
-use plimsoll_text::TOOL_CALL_TAGS;
-use rand::distr::{Alphanumeric, SampleString};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::Delta;
-use crate::request::{CallFormat, ExpectedCalls};
+use super::{
+    CallFormat, ExpectedCalls, Pieces, call_writer::CallWriter, nesting::Nesting, scanner::Parser,
+};
 
-const OPEN: &str = TOOL_CALL_TAGS[0];
-const CLOSE: &str = TOOL_CALL_TAGS[1];
-
-pub struct ToolCallParser<'a> {
-    expected: &'a ExpectedCalls,
+pub struct JsonCalls<'a> {
+    writer: CallWriter<'a>,
+    format: CallFormat,
     state: State,
     nesting: Nesting,
-    /// White space that is held back, because it is dropped if a call is next to it.
+    /// White space and separators that are held back, because they are dropped next to a call.
     gap: String,
     /// The text after `gap`, which is held back because it may be the start of a call.
     held: String,
-    calls: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,21 +46,8 @@ struct Call<'a> {
     arguments: Option<&'a RawValue>,
 }
 
-impl<'a> ToolCallParser<'a> {
-    pub fn new(expected: &'a ExpectedCalls) -> Self {
-        Self {
-            expected,
-            state: State::Start,
-            nesting: Nesting::default(),
-            gap: String::new(),
-            held: String::new(),
-            calls: 0,
-        }
-    }
-
-    /// Adds what is now certain to `out`. The result does not depend on how the text was cut into
-    /// pieces.
-    pub fn push(&mut self, piece: &str, is_last: bool, out: &mut Delta) {
+impl Parser for JsonCalls<'_> {
+    fn push(&mut self, piece: &str, is_last: bool, out: &mut Pieces) {
         for letter in piece.chars() {
             self.push_char(letter, out);
         }
@@ -72,31 +55,44 @@ impl<'a> ToolCallParser<'a> {
             self.flush_as_text(out);
         }
     }
+}
 
-    fn push_char(&mut self, letter: char, out: &mut Delta) {
+impl<'a> JsonCalls<'a> {
+    pub fn new(expected: &'a ExpectedCalls) -> Self {
+        Self {
+            writer: CallWriter::new(expected),
+            format: expected.format,
+            state: State::Start,
+            nesting: Nesting::default(),
+            gap: String::new(),
+            held: String::new(),
+        }
+    }
+
+    fn push_char(&mut self, letter: char, out: &mut Pieces) {
         match self.state {
             State::Start | State::Text | State::AfterCall => self.outside(letter, out),
             State::Opened if letter.is_whitespace() => self.held.push(letter),
+            State::Opened if letter == '[' && self.format.is_list() => self.held.push(letter),
             State::Opened if letter == '{' => self.begin_object(),
             State::Opened => {
                 self.flush_as_text(out);
                 self.push_char(letter, out);
             }
             State::Object { tried } => self.inside(letter, tried, out),
+            // Small models forget the last braces.
+            State::Arguments | State::Rest if letter == '<' && !self.nesting.in_string => {
+                if self.nesting.depth == 2 && self.state == State::Arguments {
+                    self.writer.json('}', out);
+                }
+                self.state = State::AfterCall;
+                self.push_char(letter, out);
+            }
             State::Arguments => {
-                out.add_call(ToolCallPiece {
-                    index: self.calls - 1,
-                    arguments: letter.into(),
-                    ..Default::default()
-                });
+                self.writer.json(letter, out);
                 if self.nesting.push(letter) == 1 {
                     self.state = State::Rest;
                 }
-            }
-            // Small models forget the last brace.
-            State::Rest if letter == '<' && !self.nesting.in_string => {
-                self.state = State::AfterCall;
-                self.push_char(letter, out);
             }
             State::Rest => {
                 if self.nesting.push(letter) == 0 {
@@ -106,26 +102,31 @@ impl<'a> ToolCallParser<'a> {
         }
     }
 
-    fn outside(&mut self, letter: char, out: &mut Delta) {
-        let tagged = self.expected.format == CallFormat::Tagged;
+    fn outside(&mut self, letter: char, out: &mut Pieces) {
+        let (open, close) = self.format.tags();
         let after_call = self.state == State::AfterCall;
+        let is_in_list = after_call && self.format.is_list();
         let separates_calls = after_call && matches!(letter, ';' | ',');
         if self.held.is_empty() && (letter.is_whitespace() || separates_calls) {
             self.gap.push(letter);
             return;
         }
-        if !tagged && letter == '{' && self.state != State::Text {
+        if self.held.is_empty() && is_in_list && letter == ']' {
+            self.discard_held();
+            return;
+        }
+        let needs_no_tag = is_in_list || (open.is_empty() && self.state != State::Text);
+        if needs_no_tag && letter == '{' {
             self.begin_object();
             return;
         }
         let longer = format!("{}{letter}", self.held);
-        let may_be_tag = OPEN.starts_with(&longer) || (after_call && CLOSE.starts_with(&longer));
-        if tagged && may_be_tag {
+        if open.starts_with(&longer) || (after_call && close.starts_with(&longer)) {
             self.held = longer;
-            match self.held.as_str() {
-                OPEN => self.state = State::Opened,
-                CLOSE => self.discard_held(),
-                _ => {}
+            if self.held == open {
+                self.state = State::Opened;
+            } else if self.held == close {
+                self.discard_held();
             }
         } else if self.held.is_empty() {
             self.flush_as_text(out);
@@ -139,16 +140,14 @@ impl<'a> ToolCallParser<'a> {
     fn begin_object(&mut self) {
         self.held.push('{');
         self.state = State::Object { tried: false };
-        self.nesting = Nesting {
-            depth: 1,
-            ..Nesting::default()
-        };
+        self.nesting = Nesting::default();
+        self.nesting.push('{');
     }
 
-    fn inside(&mut self, letter: char, tried: bool, out: &mut Delta) {
+    fn inside(&mut self, letter: char, tried: bool, out: &mut Pieces) {
         self.held.push(letter);
         let depth = self.nesting.push(letter);
-        let object = self.held.trim_start_matches(OPEN);
+        let object = self.held.trim_start_matches(|letter| letter != '{');
         if depth == 0 {
             match self.read(object) {
                 Some((name, arguments)) => self.emit_call(name, arguments, State::AfterCall, out),
@@ -174,8 +173,8 @@ impl<'a> ToolCallParser<'a> {
     fn read(&self, object: &str) -> Option<(String, String)> {
         let Call { name, arguments } = serde_json::from_str(object).ok()?;
         // Without tags, only a known name and arguments tell a call from an answer in JSON.
-        let looks_like_call = arguments.is_some() && self.expected.names.contains(&name);
-        if self.expected.format == CallFormat::Bare && !looks_like_call {
+        let looks_like_call = arguments.is_some() && self.writer.expected.names.contains(&name);
+        if self.format == CallFormat::Llama3 && !looks_like_call {
             return None;
         }
         let arguments = arguments.map_or("{}", RawValue::get);
@@ -184,21 +183,10 @@ impl<'a> ToolCallParser<'a> {
         (!name.is_empty() && arguments.starts_with('{')).then_some((name, arguments))
     }
 
-    fn emit_call(&mut self, name: String, arguments: String, next: State, out: &mut Delta) {
-        let (prefix, length) = if self.expected.bare_ids {
-            ("", 9)
-        } else {
-            ("call_", 24)
-        };
-        let id = prefix.to_owned() + &Alphanumeric.sample_string(&mut rand::rng(), length);
-        out.add_call(ToolCallPiece {
-            index: self.calls,
-            id,
-            name,
-            arguments,
-        });
+    fn emit_call(&mut self, name: String, arguments: String, next: State, out: &mut Pieces) {
+        self.writer.begin(name, out);
+        self.writer.json(arguments, out);
         self.discard_held();
-        self.calls += 1;
         self.state = next;
     }
 
@@ -208,58 +196,29 @@ impl<'a> ToolCallParser<'a> {
     }
 
     /// Sends what was held back as text, because it is not a call after all.
-    fn flush_as_text(&mut self, out: &mut Delta) {
+    fn flush_as_text(&mut self, out: &mut Pieces) {
         out.text
             .extend([mem::take(&mut self.gap), mem::take(&mut self.held)]);
         self.state = State::Text;
     }
 }
 
-/// How deep in objects and arrays a JSON text is.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    /// Returns the depth after `letter`.
-    fn push(&mut self, letter: char) -> usize {
-        if self.escaped {
-            self.escaped = false;
-            return self.depth;
-        }
-        match (letter, self.in_string) {
-            ('\\', true) => self.escaped = true,
-            ('"', _) => self.in_string = !self.in_string,
-            ('{' | '[', false) => self.depth += 1,
-            ('}' | ']', false) => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-        self.depth
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use plimsoll_proto::v1::ToolCallPiece;
     use proptest::{collection::vec, prelude::*};
     use serde_json::json;
 
     use super::{
-        CallFormat::{Bare, Tagged},
+        CallFormat::{Hermes, Llama3},
         *,
     };
 
     /// The text, and each call as `name(arguments)`.
     fn read(format: CallFormat, pieces: &[impl AsRef<str>], ends: bool) -> (String, Vec<String>) {
-        let expected = ExpectedCalls {
-            format,
-            names: vec!["f".to_owned(), "g".to_owned()],
-            bare_ids: false,
-        };
-        let mut parser = ToolCallParser::new(&expected);
-        let mut all = Delta::default();
+        let expected = ExpectedCalls::new(format, vec!["f".to_owned(), "g".to_owned()]);
+        let mut parser = JsonCalls::new(&expected);
+        let mut all = Pieces::default();
         for piece in pieces {
             parser.push(piece.as_ref(), false, &mut all);
         }
@@ -271,14 +230,14 @@ mod tests {
     #[test]
     fn arguments_in_a_string_are_never_taken_for_a_later_object() {
         let call = r#"{"name":"f","arguments":"{\"\":0}","x":{"y":1}}"#;
-        assert_eq!(read(Bare, &[call], true).1, [r#"f({"":0})"#]);
+        assert_eq!(read(Llama3, &[call], true).1, [r#"f({"":0})"#]);
     }
 
     #[test]
     fn calls_are_read_as_models_write_them() {
         for (format, answer, text, calls) in [
             (
-                Tagged,
+                Hermes,
                 concat!(
                     "Let me look.\n<tool_call>\n",
                     "{\"name\": \"f\", \"arguments\": {\"a\": [1]}}\n</tool_call>\n"
@@ -287,7 +246,7 @@ mod tests {
                 &[r#"f({"a": [1]})"#][..],
             ),
             (
-                Tagged,
+                Hermes,
                 concat!(
                     r#"<tool_call>{"arguments": {"a": {}}, "name": "g"}</tool_call> "#,
                     r#"<tool_call>{"name": "h"}"#
@@ -296,25 +255,25 @@ mod tests {
                 &[r#"g({"a": {}})"#, "h({})"],
             ),
             (
-                Tagged,
+                Hermes,
                 r#"<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}</tool_call> Done"#,
                 " Done",
                 &[r#"f({"a": 1})"#],
             ),
             (
-                Tagged,
+                Hermes,
                 r#"<<tool_call>{"name": "f", "arguments": {}</tool_call>"#,
                 "<",
                 &["f({})"],
             ),
             (
-                Tagged,
+                Hermes,
                 r#"<tool_call>{"name": "f", "meta": {}, "arguments": {"a": 1}}"#,
                 "",
                 &[r#"f({"a": 1})"#],
             ),
             (
-                Bare,
+                Llama3,
                 concat!(
                     r#" {"name": "f", "parameters": {"a": "}"}}; "#,
                     r#"{"type": "function", "name": "g", "parameters": {}}"#
@@ -330,15 +289,21 @@ mod tests {
     }
 
     #[test]
+    fn the_closing_tag_is_never_part_of_arguments_that_lack_their_brace() {
+        let call = r#"<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>"#;
+        assert_eq!(read(Hermes, &[call], true).1, [r#"f({"a": 1})"#]);
+    }
+
+    #[test]
     fn what_is_not_a_call_stays_text() {
         for (format, answer) in [
-            (Tagged, "Use the <tool_call> tag, then </tool_call>. \n"),
-            (Tagged, "<tool_call>{not json}</tool_call>"),
-            (Tagged, r#"<tool_call>{"name": "f", "argu"#),
-            (Tagged, r#"{"name": "f", "arguments": {}}"#),
-            (Bare, r#"{"name": "Ada", "parameters": {"born": 1815}}"#),
-            (Bare, r#"{"name": "f"}"#),
-            (Bare, r#"Such as {"name": "f", "parameters": {}}"#),
+            (Hermes, "Use the <tool_call> tag, then </tool_call>. \n"),
+            (Hermes, "<tool_call>{not json}</tool_call>"),
+            (Hermes, r#"<tool_call>{"name": "f", "argu"#),
+            (Hermes, r#"{"name": "f", "arguments": {}}"#),
+            (Llama3, r#"{"name": "Ada", "parameters": {"born": 1815}}"#),
+            (Llama3, r#"{"name": "f"}"#),
+            (Llama3, r#"Such as {"name": "f", "parameters": {}}"#),
         ] {
             assert_eq!(
                 read(format, &[answer], true),
@@ -350,7 +315,7 @@ mod tests {
     #[test]
     fn arguments_are_passed_on_before_the_call_ends() {
         let begun = r#"<tool_call>{"name": "f", "arguments": {"city": "Par"#;
-        assert_eq!(read(Tagged, &[begun], false).1, [r#"f({"city": "Par)"#]);
+        assert_eq!(read(Hermes, &[begun], false).1, [r#"f({"city": "Par)"#]);
     }
 
     proptest! {
@@ -363,7 +328,8 @@ mod tests {
         ) {
             let as_object = |value: &String| json!({value: [value]}).to_string();
             let arguments: Vec<_> = values.iter().map(as_object).collect();
-            for (format, open, close) in [(Tagged, OPEN, CLOSE), (Bare, "", "")] {
+            for format in [Hermes, Llama3] {
+                let (open, close) = format.tags();
                 let call = |arguments| {
                     format!("{open}\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n{close}")
                 };
@@ -379,7 +345,7 @@ mod tests {
         fn text_without_a_name_loses_nothing(
             pieces in vec(r#"[{}\[\]"\\海 <;:]|</?tool_call>|<tool|"arguments""#, 0..20),
         ) {
-            for format in [Tagged, Bare] {
+            for format in [Hermes, Llama3] {
                 prop_assert_eq!(read(format, &pieces, true), (pieces.concat(), Vec::new()));
             }
         }

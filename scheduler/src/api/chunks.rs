@@ -1,4 +1,4 @@
-//! A generation as OpenAI's and Triton's APIs see it: chunks of choices, and one count of tokens.
+//! A generation as the HTTP APIs and Triton's see it: chunks of choices, and one count of tokens.
 
 use std::{ops::Range, sync::Arc};
 
@@ -24,6 +24,8 @@ pub struct Usage {
     pub prompt: Tokens,
     pub cached: Tokens,
     pub completion: Tokens,
+    /// The part of `completion` that is thoughts.
+    pub reasoning: Tokens,
 }
 
 pub struct Chunks {
@@ -107,7 +109,7 @@ impl Chunks {
         let mut choices: Vec<_> = (0..self.choices()).map(empty).collect();
         while let Some(Chunk { delta, finish }) = self.next().await? {
             // An API copies the text up to three times as it writes its response.
-            let copies = Bytes(3) * delta.text.len();
+            let copies = Bytes(3) * (delta.text.len() + 2 * delta.reasoning.len());
             self.charge().add(delta.heap_bytes() + copies)?;
             let choice = &mut choices[delta.choice];
             choice.delta.join(delta);
@@ -138,6 +140,7 @@ impl Chunks {
             }
             Some(Event::Finish(finish)) => {
                 self.usage.completion = self.usage.completion + finish.completion;
+                self.usage.reasoning = self.usage.reasoning + finish.reasoning;
                 // A prompt's cached tokens count once, with its first choice.
                 if finish.choice % n == 0 {
                     self.usage.cached = self.usage.cached + finish.cached;

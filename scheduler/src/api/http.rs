@@ -1,4 +1,4 @@
-//! The HTTP port: OpenAI's API, probes, metrics, and the status and its page.
+//! The HTTP port: OpenAI's and Anthropic's APIs, probes, metrics, and the status and its page.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,7 +15,11 @@ use plimsoll_net::Port;
 use plimsoll_units::Bytes;
 use tokio_util::sync::CancellationToken;
 
-use super::{openai, page};
+use super::{
+    http_api::{self, Protocol},
+    page,
+    rest::{body, error, headers},
+};
 use crate::{access::RequestId, metrics, scheduler::Scheduler};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -39,7 +43,7 @@ pub async fn serve(
     };
     let status = async |State(scheduler): State<Arc<Scheduler>>| Json(scheduler.status());
     let authentication = from_fn_with_state(Arc::clone(&scheduler), authenticate);
-    let api = openai::routes(Arc::clone(&scheduler), max_request).layer(authentication.clone());
+    let api = http_api::routes(Arc::clone(&scheduler), max_request).layer(authentication.clone());
     let routes = Router::new()
         .route("/metrics", get(scrape))
         .route("/status", get(status))
@@ -51,8 +55,8 @@ pub async fn serve(
         .route("/health", get(readyz))
         .with_state(scheduler)
         .merge(page::routes())
-        .merge(openai::with_cors(api, cors_origins))
-        .fallback(openai::no_such_route);
+        .merge(headers::with_cors(api, cors_origins))
+        .fallback(error::no_such_route);
 
     // Without this, histograms would grow for as long as nobody scrapes.
     tokio::spawn(async move {
@@ -90,9 +94,10 @@ async fn authenticate(
         }
         Err(failure) => {
             metrics::count_refusal(&failure);
-            openai::discard(call.into_body().into_data_stream());
+            let refusal = Protocol::refusal_at(call.uri().path(), failure.into());
+            body::discard(call.into_body().into_data_stream());
             let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
-            (challenge, openai::Error::from(failure)).into_response()
+            (challenge, refusal).into_response()
         }
     };
     id.write(response.headers_mut());

@@ -1,55 +1,111 @@
-//! OpenAI's HTTP API.
-
-mod body;
-mod data_url;
-mod error;
-mod logprobs;
-mod request;
-mod response;
+//! The routes of the HTTP APIs, and the steps that all of their requests take.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension, Json, Router,
-    extract::{Path, Request, State},
-    http::{HeaderName, HeaderValue, Uri, header},
+    extract::{Path, Request as Call, State},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use plimsoll_proto::{Failure, REQUEST_ID, v1::ModelStatus};
+use plimsoll_proto::{Failure, v1::ModelStatus};
 use plimsoll_units::Bytes;
 use serde_json::{Value, json};
 use tokio::time::timeout;
-use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use self::request::{Endpoint, Options};
-pub use self::{
-    body::discard,
-    error::{Error, no_such_route},
+use super::{
+    anthropic,
+    chunks::Chunks,
+    json::{self, Fields},
+    openai::{self, Endpoint},
+    responses,
+    rest::{
+        Options, blocks, body,
+        error::{self, Error},
+        headers::{IGNORED_FIELDS, MAX_TOKENS, WARNING, field_list, with_headers},
+    },
+    tokens,
 };
-use super::{chunks::Chunks, json};
 use crate::{
     access::Caller,
     in_flight::Charge,
-    request::{Lane, footprint::JsonShape},
+    request::{Lane, Request, footprint::JsonShape},
     scheduler::Scheduler,
 };
 
-const IGNORED_FIELDS: HeaderName = HeaderName::from_static("x-plimsoll-ignored-fields");
-const MAX_TOKENS: HeaderName = HeaderName::from_static("x-plimsoll-max-tokens");
-const WARNING: HeaderName = HeaderName::from_static("x-plimsoll-warning");
 /// A stream's headers wait this long for a worker, so that a quick failure has its own status.
 /// After that they are sent anyway, because proxies close a connection that stays silent.
 const MAX_HEADER_DELAY: Duration = Duration::from_secs(3);
-/// Proxies allow about 4 KiB for all of a response's headers.
-const MAX_HEADER_BYTES: usize = 2000;
-const NOT_IN_A_NAME: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'_')
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'[')
-    .remove(b']');
+const MESSAGES: &str = "/v1/messages";
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Completions(Endpoint),
+    Responses,
+    Messages,
+}
+
+impl Protocol {
+    /// A refusal, in the words of the API that has this path.
+    pub fn refusal_at(path: &str, error: Error) -> Response {
+        if path.starts_with(MESSAGES) {
+            anthropic::refusal(error)
+        } else {
+            error.into_response()
+        }
+    }
+
+    fn refusal(self, error: Error) -> Response {
+        match self {
+            Self::Messages => anthropic::refusal(error),
+            _ => error.into_response(),
+        }
+    }
+
+    fn new_response_id(self) -> String {
+        let prefix = match self {
+            Self::Completions(Endpoint::Text) => "cmpl-",
+            Self::Completions(Endpoint::Chat) => "chatcmpl-",
+            Self::Responses => "resp_",
+            Self::Messages => "msg_",
+        };
+        format!("{prefix}{:032x}", rand::random::<u128>())
+    }
+
+    fn read(self, fields: &mut Fields) -> Result<(Request, Options), Failure> {
+        match self {
+            Self::Completions(endpoint) => openai::read(endpoint, fields),
+            Self::Responses => responses::read(fields),
+            Self::Messages => anthropic::read(fields),
+        }
+    }
+
+    async fn respond(
+        self,
+        id: String,
+        chunks: Chunks,
+        options: &Options,
+        read_timeout: Duration,
+    ) -> Result<Response, Failure> {
+        match self {
+            Self::Completions(endpoint) if options.stream => Ok(openai::streamed(
+                endpoint,
+                id,
+                chunks,
+                options.include_usage,
+            )),
+            Self::Completions(endpoint) => openai::whole(endpoint, id, chunks, read_timeout).await,
+            Self::Responses => {
+                let writer = responses::Writer::new(id, &chunks, options);
+                blocks::respond(writer, chunks, options.stream, read_timeout).await
+            }
+            Self::Messages => {
+                let writer = anthropic::Writer::new(id, &chunks);
+                blocks::respond(writer, chunks, options.stream, read_timeout).await
+            }
+        }
+    }
+}
 
 #[derive(Clone)]
 struct Api {
@@ -59,16 +115,23 @@ struct Api {
 }
 
 pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
-    let endpoint = |which| {
+    let generating = |protocol: Protocol| {
         post(
-            move |State(api): State<Api>, Extension(caller), call: Request| {
-                api.generate(which, caller, call)
+            async move |State(api): State<Api>, Extension(caller), call: Call| {
+                let answer = api.generate(protocol, caller, call).await;
+                answer.unwrap_or_else(|error| protocol.refusal(error))
             },
         )
     };
+    let completions = |endpoint| generating(Protocol::Completions(endpoint));
     Router::new()
-        .route("/v1/completions", endpoint(Endpoint::Text))
-        .route("/v1/chat/completions", endpoint(Endpoint::Chat))
+        .route("/v1/completions", completions(Endpoint::Text))
+        .route("/v1/chat/completions", completions(Endpoint::Chat))
+        .route("/v1/responses", generating(Protocol::Responses))
+        .route(MESSAGES, generating(Protocol::Messages))
+        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .method_not_allowed_fallback(error::no_such_method)
@@ -79,79 +142,63 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         })
 }
 
-pub fn with_cors(routes: Router, origins: Vec<HeaderValue>) -> Router {
-    if origins.is_empty() {
-        return routes;
-    }
-    let allowed = if origins.iter().any(|origin| origin == "*") {
-        AllowOrigin::any()
-    } else {
-        origins.into()
-    };
-    let cors = CorsLayer::new()
-        .allow_origin(allowed)
-        .allow_methods(AllowMethods::mirror_request())
-        .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([
-            IGNORED_FIELDS,
-            MAX_TOKENS,
-            WARNING,
-            header::RETRY_AFTER,
-            HeaderName::from_static(REQUEST_ID),
-        ])
-        .max_age(Duration::from_secs(600));
-    routes.layer(cors)
-}
-
-/// Reads `*`, or an origin as a browser would send it.
-pub fn cors_origin(text: &str) -> Result<HeaderValue, String> {
-    let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
-    let is_origin = origin
-        .parse()
-        .is_ok_and(|uri: Uri| uri.scheme().is_some() && uri.path() == "/" && !origin.contains('*'));
-    let usual_port = if origin.starts_with("https:") {
-        ":443"
-    } else {
-        ":80"
-    };
-    let without_port = origin.strip_suffix(usual_port).unwrap_or(&origin);
-    match without_port.parse() {
-        Ok(header) if is_origin || origin == "*" => Ok(header),
-        _ => Err(format!(
-            "{text:?} is not an origin; write one like https://app.example.com, or *"
-        )),
-    }
+struct ParsedBody<T> {
+    value: T,
+    ignored: Vec<String>,
+    /// Covers `value`.
+    charge: Charge,
 }
 
 impl Api {
+    /// The outer error is a body that did not arrive, and the inner one a body that is wrong.
+    async fn read<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        call: Call,
+        reader: impl FnOnce(&mut Fields) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<Result<ParsedBody<T>, Failure>, Error> {
+        let mut charge = self.scheduler.in_flight.for_input(caller);
+        let mut body = body::read(call, self.max_request, self.read_timeout(), &mut charge).await?;
+        let lane = Lane::for_text(body.len());
+        let parse = move || {
+            let shape = JsonShape::of(&body);
+            charge.add(shape.while_reading())?;
+            json::mend_surrogates(&mut body);
+            let (value, ignored) = json::read("body", &body, reader)?;
+            drop(body);
+            charge.shrink_to(shape.as_request());
+            Ok(ParsedBody {
+                value,
+                ignored,
+                charge,
+            })
+        };
+        Ok(self
+            .scheduler
+            .threads
+            .run(caller.tenant.id, lane, parse)
+            .await)
+    }
+
     async fn generate(
         self,
-        endpoint: Endpoint,
+        protocol: Protocol,
         mut caller: Caller,
-        call: Request,
+        call: Call,
     ) -> Result<Response, Error> {
-        let scheduler = &self.scheduler;
-        let read_timeout = scheduler.stream_limits.read_timeout;
-        let id = endpoint.new_response_id();
+        let id = protocol.new_response_id();
         caller.response_id = Some(id.clone());
-
-        let mut charge = scheduler.in_flight.for_input(&caller);
-        let body = body::read(call, self.max_request, read_timeout, &mut charge).await?;
-        let lane = Lane::for_text(body.len());
-        let work = move || parse(endpoint, body, charge);
-        let (request, options, ignored, charge) =
-            match scheduler.threads.run(caller.tenant.id, lane, work).await {
-                Ok(parsed) => (
-                    Ok(parsed.request),
-                    parsed.options,
-                    parsed.ignored,
-                    Some(parsed.charge),
-                ),
-                Err(failure) => (Err(failure), Options::default(), Vec::new(), None),
-            };
+        let parsed = self.read(&caller, call, move |fields| protocol.read(fields));
+        let (request, options, ignored, charge) = match parsed.await? {
+            Ok(parsed) => {
+                let (request, options) = parsed.value;
+                (Ok(request), options, parsed.ignored, Some(parsed.charge))
+            }
+            Err(failure) => (Err(failure), Options::default(), Vec::new(), None),
+        };
 
         let answer = async {
-            let generation = scheduler.generate(caller, request, None).await;
+            let generation = self.scheduler.generate(caller, request, None).await;
             drop(charge);
             let mut chunks = Chunks::new(generation?);
             if !options.stream {
@@ -164,18 +211,18 @@ impl Api {
                 (MAX_TOKENS, max_tokens.unwrap_or_default()),
                 (WARNING, chunks.request().format.warnings.join("; ")),
             ];
-            let response = if options.stream {
-                response::streamed(endpoint, id, chunks, options.include_usage)
-            } else {
-                response::whole(endpoint, id, chunks, read_timeout).await?
-            };
-            Ok(with_headers(response, facts))
+            let response = protocol.respond(id, chunks, &options, self.read_timeout());
+            Ok(with_headers(response.await?, facts))
         };
         let response = answer
             .await
-            .unwrap_or_else(|failure| Error::from(options.renamed(failure)).into_response());
+            .unwrap_or_else(|failure| protocol.refusal(options.renamed(failure).into()));
         let ignored = (IGNORED_FIELDS, field_list(&ignored));
         Ok(with_headers(response, [ignored]))
+    }
+
+    fn read_timeout(&self) -> Duration {
+        self.scheduler.stream_limits.read_timeout
     }
 
     fn describe(&self, model: &ModelStatus) -> Value {
@@ -185,32 +232,45 @@ impl Api {
             "created": self.started,
             "owned_by": "plimsoll",
             "max_model_len": model.max_context_tokens,
+            "capabilities": model.capabilities,
         })
     }
 }
 
-struct ParsedBody {
-    request: crate::request::Request,
-    options: Options,
-    ignored: Vec<String>,
-    /// Covers `request`.
-    charge: Charge,
+async fn count_tokens(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+    call: Call,
+) -> Response {
+    let count = async {
+        let parsed = api.read(&caller, call, anthropic::read_input).await??;
+        let (model, input) = parsed.value;
+        let (ids, _) = api.scheduler.tokenize(&caller, &model, input).await?;
+        Ok(Json(json!({"input_tokens": ids.len()})).into_response())
+    };
+    count.await.unwrap_or_else(anthropic::refusal)
 }
 
-/// `charge` covers `body`.
-fn parse(endpoint: Endpoint, body: Vec<u8>, mut charge: Charge) -> Result<ParsedBody, Failure> {
-    let shape = JsonShape::of(&body);
-    charge.add(shape.while_reading())?;
-    let ((request, options), ignored) =
-        json::read("body", &body, |fields| request::read(endpoint, fields))?;
-    drop(body);
-    charge.shrink_to(shape.as_request());
-    Ok(ParsedBody {
-        request,
-        options,
-        ignored,
-        charge,
-    })
+async fn tokenize(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+    call: Call,
+) -> Result<Response, Error> {
+    let parsed = api.read(&caller, call, tokens::read_tokenize).await??;
+    let (model, input) = parsed.value;
+    let response = tokens::tokenize(&api.scheduler, &caller, &model, input).await?;
+    let ignored = (IGNORED_FIELDS, field_list(&parsed.ignored));
+    Ok(with_headers(response, [ignored]))
+}
+
+async fn detokenize(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+    call: Call,
+) -> Result<Response, Error> {
+    let parsed = api.read(&caller, call, tokens::read_detokenize).await??;
+    let (model, ids) = parsed.value;
+    Ok(tokens::detokenize(&api.scheduler, &caller, &model, ids).await?)
 }
 
 async fn models(State(api): State<Api>) -> Result<Json<Value>, Error> {
@@ -231,62 +291,4 @@ async fn model(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<
         .find(|model| model.name == name)
         .ok_or(Failure::NoWorker)?;
     Ok(Json(api.describe(&model)))
-}
-
-/// Adds headers to a response, except those with an empty value.
-fn with_headers(
-    mut response: Response,
-    headers: impl IntoIterator<Item = (HeaderName, String)>,
-) -> Response {
-    for (name, value) in headers {
-        if !value.is_empty()
-            && let Ok(value) = HeaderValue::try_from(value)
-        {
-            response.headers_mut().append(name, value);
-        }
-    }
-    response
-}
-
-/// Lists as many of the fields as fit a header. A client chose their names, so they are escaped.
-fn field_list(fields: &[String]) -> String {
-    const SEPARATOR: &str = ", ";
-    let mut bytes_left = MAX_HEADER_BYTES;
-    let mut names = Vec::new();
-    for field in fields {
-        let name = utf8_percent_encode(field, NOT_IN_A_NAME).to_string();
-        if let Some(left) = bytes_left.checked_sub(name.len() + SEPARATOR.len()) {
-            bytes_left = left;
-            names.push(name);
-        }
-    }
-    names.join(SEPARATOR)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn origins_are_read_as_people_write_them() {
-        for text in [
-            "https://app.example",
-            " https://App.Example/ ",
-            "https://app.example:443",
-        ] {
-            assert_eq!(cors_origin(text).unwrap(), "https://app.example");
-        }
-        assert_eq!(
-            cors_origin("http://localhost:3000").unwrap(),
-            "http://localhost:3000"
-        );
-        for text in [
-            "app.example",
-            "https://app.example/chat",
-            "https://*.example",
-            "",
-        ] {
-            assert!(cors_origin(text).is_err(), "{text}");
-        }
-    }
 }

@@ -40,6 +40,27 @@ pub fn read<T>(
     Ok((value, ignored.take().into_iter().collect()))
 }
 
+/// Replaces each escape of half a surrogate pair with that of U+FFFD. A client that cuts a string in
+/// the middle of an emoji sends one, in that turn and in every later one.
+pub fn mend_surrogates(json: &mut [u8]) {
+    let unit_at = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while at < json.len() {
+        if json[at] != b'\\' {
+            at += 1;
+            continue;
+        }
+        match (unit_at(json, at), unit_at(json, at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => at += 12,
+            (Some(0xD800..0xE000), _) => json[at..at + 6].copy_from_slice(br"\ufffd"),
+            _ => at += 2,
+        }
+    }
+}
+
 /// The field in which a text stops being JSON. Python writes NaN and Infinity, which JSON lacks.
 fn field_of_syntax_error(bytes: &[u8]) -> Option<String> {
     let mut deserializer = serde_json::Deserializer::from_slice(bytes);
@@ -81,6 +102,15 @@ impl<'a> Json<'a> {
             ""
         };
         self.invalid(format!("is {shown}{more}, but must be {kind}"))
+    }
+
+    /// Lists this value among the fields that had no effect, under a word such as its type.
+    pub fn leave_out(&self, word: &str) {
+        drop(Fields {
+            prefix: format!("{}.", self.path),
+            entries: [(word.to_owned(), self.raw)].into(),
+            ignored: self.ignored,
+        });
     }
 
     fn parse<T: Deserialize<'a>>(&self) -> Result<T, Failure> {
@@ -323,6 +353,14 @@ mod tests {
             [r#"{"n": null}"#, r#"{"n": 1e30}"#].map(count),
             [Ok(None), Ok(Some(i32::MAX))]
         );
+    }
+
+    #[test]
+    fn half_a_surrogate_pair_becomes_the_replacement_character() {
+        let mut json = br#""\ud83d\ude00 \\ud83d \ude00 \ud83d\ud83d\ude00 \ud83d""#.to_vec();
+        mend_surrogates(&mut json);
+        let text: String = serde_json::from_slice(&json).unwrap();
+        assert_eq!(text, "😀 \\ud83d \u{fffd} \u{fffd}😀 \u{fffd}");
     }
 
     #[test]

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use plimsoll_proto::Failure;
+use plimsoll_units::Tokens;
 
 use super::json::{Fields, Json};
-use crate::request::{Constraint, Settings};
+use crate::request::{Constraint, Reasoning, Settings};
 
 /// Settings of other servers that would change the answer, each with the values at which it would
 /// not.
-const UNSUPPORTED: [(&str, &str); 15] = [
+const UNSUPPORTED: [(&str, &str); 13] = [
     ("use_beam_search", "false"),
     ("length_penalty", "1"),
     ("typical_p", "1"),
@@ -19,28 +20,30 @@ const UNSUPPORTED: [(&str, &str); 15] = [
     ("logits_processors", "[]"),
     ("prompt_logprobs", ""),
     ("truncate_prompt_tokens", ""),
-    ("skip_special_tokens", "true"),
-    ("include_stop_str_in_output", "false"),
     ("grammar", r#""""#),
     ("guided_grammar", r#""""#),
     ("structural_tag", ""),
     ("prompt_embeds", ""),
 ];
 
+const LEAST_TOP_P: f32 = 1e-9;
+
 /// Reads all the settings but `logprobs` and `echo`, whose form differs between APIs.
 pub fn settings(fields: &mut Fields) -> Result<Settings, Failure> {
     let n = fields.get("n", Json::int)?;
     fields.refuse(&UNSUPPORTED)?;
     fields.refuse(&[("best_of", &format!("1, {}", n.unwrap_or(1)))])?;
-    let max_tokens = fields.get("max_tokens", Json::ceiling)?;
+    let max_tokens = fields.or_default("max_tokens", token_limit)?;
+    let top_p = fields.get("top_p", Json::number)?;
     Ok(Settings {
         max_tokens: fields
-            .get("max_completion_tokens", Json::ceiling)?
+            .or_default("max_completion_tokens", token_limit)?
             .or(max_tokens),
         min_tokens: fields.get("min_tokens", Json::ceiling)?,
         temperature: fields.get("temperature", Json::number)?,
         top_k: fields.get("top_k", Json::ceiling)?,
-        top_p: fields.get("top_p", Json::number)?,
+        // OpenAI's range starts at 0, which leaves only the likeliest token.
+        top_p: top_p.map(|top_p| if top_p == 0.0 { LEAST_TOP_P } else { top_p }),
         min_p: fields.get("min_p", Json::number)?,
         repetition_penalty: fields.get("repetition_penalty", Json::number)?,
         presence_penalty: fields.get("presence_penalty", Json::number)?,
@@ -54,7 +57,34 @@ pub fn settings(fields: &mut Fields) -> Result<Settings, Failure> {
         logprobs: None,
         echo: false,
         priority: fields.or_default("priority", Json::int)?,
+        includes_stop_string: fields.or_default("include_stop_str_in_output", Json::flag)?,
+        shows_special_tokens: fields.get("skip_special_tokens", Json::flag)? == Some(false),
+        cache_salt: fields.or_default("cache_salt", Json::text)?,
     })
+}
+
+/// llama.cpp's clients use -1 for no limit.
+pub fn token_limit(json: &Json) -> Result<Option<i32>, Failure> {
+    Ok(Some(json.ceiling()?).filter(|&limit| limit != -1))
+}
+
+/// Reads a budget of thinking tokens.
+pub fn thought_budget(json: &Json) -> Result<Option<Tokens>, Failure> {
+    let budget = token_limit(json)?.map(usize::try_from).transpose();
+    let budget = budget.map_err(|_| json.must_be("0 or more, or -1 for no limit"))?;
+    Ok(budget.map(Tokens))
+}
+
+/// Adds the effort in the field `name` to `reasoning`.
+pub fn with_effort(
+    reasoning: Reasoning,
+    fields: &mut Fields,
+    name: &str,
+) -> Result<Reasoning, Failure> {
+    match fields.take(name) {
+        Some(effort) => reasoning.with_effort(effort.path(), &effort.text()?),
+        None => Ok(reasoning),
+    }
 }
 
 fn biases(json: &Json) -> Result<HashMap<i32, f32>, Failure> {
@@ -83,16 +113,15 @@ fn seed(json: &Json) -> Result<Option<u64>, Failure> {
     }
 }
 
-fn stop(json: &Json) -> Result<Vec<String>, Failure> {
-    if json.is_list() {
-        return json.list(Json::text);
-    }
-    let stop = json.text()?;
-    if stop.is_empty() {
-        Ok(Vec::new())
+/// An empty string asks for nothing.
+pub fn stop(json: &Json) -> Result<Vec<String>, Failure> {
+    let mut stops = if json.is_list() {
+        json.list(Json::text)?
     } else {
-        Ok(vec![stop])
-    }
+        vec![json.text()?]
+    };
+    stops.retain(|stop| !stop.is_empty());
+    Ok(stops)
 }
 
 /// Reads a request's constraint, if it has one, and returns it after the name of its field.
@@ -134,10 +163,12 @@ fn by_kind(fields: &mut Fields, prefix: &str) -> Result<Vec<(String, Constraint)
     Ok(found)
 }
 
-fn response_format(json: &Json) -> Result<Option<Constraint>, Failure> {
+pub fn response_format(json: &Json) -> Result<Option<Constraint>, Failure> {
     let mut format = json.object()?;
     let kind = format.need("type", Json::text)?;
-    // llama.cpp's clients put the schema beside the type.
+    // The Responses API, Anthropic's and llama.cpp's have the schema beside the type.
+    format.take("name");
+    format.take("strict");
     let beside = format
         .get("schema", Json::document)?
         .map(Constraint::JsonSchema);

@@ -208,12 +208,25 @@ pub async fn generate(
         .into_inner();
     while let Some(response) = events.message().await.map_err(explain)? {
         match response.event {
-            Some(Event::Delta(delta)) => take(&delta.text)?,
+            Some(Event::Delta(delta)) => {
+                show_thought(&delta.reasoning_content)?;
+                take(&delta.text)?;
+            }
             Some(Event::Finish(finish)) => return Ok(finish),
             Some(Event::Start(_) | Event::Echo(_)) | None => {}
         }
     }
     bail!("the server ended the stream early")
+}
+
+/// Someone at a terminal sees the model think, in dim letters. A pipe gets only the answer.
+fn show_thought(piece: &str) -> io::Result<()> {
+    let mut output = io::stderr().lock();
+    if piece.is_empty() || !output.is_terminal() {
+        return Ok(());
+    }
+    let shown = piece.replace(|letter: char| letter.is_control() && letter != '\n', "");
+    write!(output, "\x1b[2m{shown}\x1b[0m")
 }
 
 /// Prints a model's text at once. A terminal gets no control characters that it would obey.

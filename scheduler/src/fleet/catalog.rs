@@ -7,7 +7,10 @@ use std::{
 
 use plimsoll_proto::{Failure, worker::v1 as proto};
 
-use crate::{admission::ModelId, request::Model};
+use crate::{
+    admission::ModelId,
+    request::{ChatOptions, Model},
+};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -15,6 +18,7 @@ pub struct Catalog {
     /// worker that replaces another finds the same one, and the same queue.
     built: tokio::sync::Mutex<Vec<Weak<Model>>>,
     listing: Mutex<Listing>,
+    chat_options: ChatOptions,
 }
 
 #[derive(Default)]
@@ -29,6 +33,13 @@ struct Listing {
 }
 
 impl Catalog {
+    pub(super) fn new(chat_options: ChatOptions) -> Self {
+        Self {
+            chat_options,
+            ..Self::default()
+        }
+    }
+
     /// Notes what a worker serves. Workers that describe equal models get the same [`Model`].
     pub(super) async fn offer(
         &self,
@@ -40,7 +51,9 @@ impl Catalog {
         let model = match alive.find(|model| model.source == offered) {
             Some(model) => model,
             None => {
-                let mut model = tokio::task::spawn_blocking(|| Model::new(offered)).await??;
+                let options = self.chat_options.clone();
+                let build = move || Model::new(offered, &options);
+                let mut model = tokio::task::spawn_blocking(build).await??;
                 model.id = ModelId(built.len() as u32);
                 let model = Arc::new(model);
                 built.push(Arc::downgrade(&model));

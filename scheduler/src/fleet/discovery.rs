@@ -173,6 +173,7 @@ mod tests {
             Gate::open(1, Duration::MAX),
             Duration::from_secs(10),
             plimsoll_units::Bytes::mib(512),
+            Default::default(),
         ));
         let mut discovery = Discovery::new(
             &fleet,

@@ -14,7 +14,11 @@ use plimsoll_units::Bytes;
 use tokio::sync::watch::{Receiver, Sender};
 
 use super::{Link, catalog::Catalog};
-use crate::{admission::WorkerId, gate::Gate, request::Model};
+use crate::{
+    admission::WorkerId,
+    gate::Gate,
+    request::{ChatOptions, Model},
+};
 
 pub struct Fleet {
     pub(super) gate: Arc<Gate>,
@@ -33,10 +37,15 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(gate: Arc<Gate>, worker_timeout: Duration, max_request_memory: Bytes) -> Self {
+    pub fn new(
+        gate: Arc<Gate>,
+        worker_timeout: Duration,
+        max_request_memory: Bytes,
+        chat_options: ChatOptions,
+    ) -> Self {
         Self {
             gate,
-            catalog: Catalog::default(),
+            catalog: Catalog::new(chat_options),
             worker_timeout,
             max_request_memory,
             statuses: DashMap::new(),

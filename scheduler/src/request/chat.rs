@@ -1,20 +1,25 @@
 //! A conversation, and the variables that a chat template gets for it.
 
-use std::{collections::HashSet, mem};
+use std::collections::HashSet;
 
 use plimsoll_proto::{
     Failure,
-    v1::{Message, Part, Tool, ToolCall, part::Kind},
+    v1::{Message, Part, Tool, part::Kind},
 };
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    ToolChoice,
+    Reasoning, ToolChoice,
     escaper::SpecialTokenEscaper,
     limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, MAX_PARTS, at_most},
+    message::{append_text, describe, escape_json, object},
     template::ChatTemplate,
-    tools,
+    tool_history, tools,
 };
+
+/// Marks where the last message's text ends. Escaping keeps it out of what a client wrote.
+const END_OF_TEXT: &str = "\u{FDD0}\u{FDD3}";
 
 #[derive(Debug, Clone, Default)]
 pub struct Chat {
@@ -24,7 +29,20 @@ pub struct Chat {
     pub one_call_at_most: bool,
     /// `chat_template_kwargs`, as a JSON object. It may be empty.
     pub template_variables: String,
+    pub reasoning: Reasoning,
+    pub ending: Ending,
     pub image_fields: ImageFields,
+}
+
+/// How the prompt ends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// With the start of the assistant's turn.
+    #[default]
+    NewTurn,
+    AfterLastMessage,
+    /// With the last message's text, which the model continues.
+    InLastMessage,
 }
 
 /// What the client's API calls the fields that lead to an image, for errors.
@@ -48,7 +66,8 @@ impl Chat {
         };
         let message = |message: &Message| {
             let parts: usize = message.parts.iter().map(part).sum();
-            32 + message.role.len() + message.content.len() + message.name.len() + parts
+            let texts = message.content.len() + message.reasoning_content.len();
+            32 + message.role.len() + message.name.len() + texts + parts
         };
         self.messages.iter().map(message).sum::<usize>() + self.json_bytes()
     }
@@ -87,7 +106,7 @@ impl Chat {
         calls.chain(tools).sum::<usize>() + self.template_variables.len()
     }
 
-    /// Whether the model is to be told of tools.
+    /// Whether the answer may have calls.
     pub(super) fn offers_tools(&self) -> bool {
         !self.tools.is_empty() && self.tool_choice != ToolChoice::None
     }
@@ -109,13 +128,22 @@ impl Chat {
         let mut messages = Vec::new();
         for (index, message) in self.messages.iter().enumerate() {
             let field = format!("messages[{index}]");
-            let described = describe(&field, message, template, &mut shown_roles)?;
-            messages.push(escape_json(described, escaper));
+            messages.push(describe(
+                &field,
+                message,
+                template,
+                escaper,
+                &mut shown_roles,
+            )?);
+        }
+        let mut messages = tool_history::reshape(messages, template.capabilities.call_format);
+        if let (Ending::InLastMessage, Some(last)) = (self.ending, messages.last_mut()) {
+            append_text(last, END_OF_TEXT);
         }
 
-        // The tools are checked even if the model is not told of them.
+        // The tools are shown even if none may be called, so that the prompt keeps its cached prefix.
         let described_tools = tools::describe(&self.tools, &self.tool_choice)?;
-        let tools = if self.offers_tools() {
+        let tools = if !self.tools.is_empty() {
             escape_json(described_tools, escaper)
         } else if template.capabilities.needs_tools {
             json!([])
@@ -127,7 +155,45 @@ impl Chat {
         for value in variables.values_mut() {
             *value = escape_json(value.take(), escaper);
         }
-        template.render(messages, tools, variables)
+        let reasoning = self.reasoning().in_terms_of(&template.capabilities);
+        for (name, value) in reasoning.variables {
+            variables.entry(name).or_insert(value);
+        }
+        if self.ending != Ending::NewTurn {
+            variables.insert("add_generation_prompt".to_owned(), false.into());
+        }
+
+        let mut text = template.render(messages, tools, variables)?;
+        if self.ending == Ending::InLastMessage {
+            let problem = "the model's chat template leaves out the last one, so it cannot go on";
+            let end = text.rfind(END_OF_TEXT);
+            text.truncate(end.ok_or_else(|| Failure::invalid("messages", problem))?);
+        }
+        Ok(text)
+    }
+
+    /// The text that the model is to continue, if there is one.
+    pub(super) fn continued_text(&self) -> Option<&str> {
+        let last = self.messages.last()?;
+        let text = match last.parts.last().and_then(|part| part.kind.as_ref()) {
+            Some(Kind::Text(text)) if last.content.is_empty() => text,
+            _ => &last.content,
+        };
+        (self.ending == Ending::InLastMessage).then_some(text)
+    }
+
+    /// Clients also turn thinking on and off among the template's variables, by Qwen's name for it.
+    pub(super) fn reasoning(&self) -> Reasoning {
+        #[derive(Deserialize)]
+        struct Variables {
+            enable_thinking: bool,
+        }
+        let variables = serde_json::from_str::<Variables>(&self.template_variables).ok();
+        let stated = variables.map(|variables| variables.enable_thinking);
+        Reasoning {
+            is_enabled: stated.or(self.reasoning.is_enabled),
+            ..self.reasoning
+        }
     }
 
     pub(super) fn check_size(&self) -> Result<(), Failure> {
@@ -160,115 +226,4 @@ impl Chat {
         }
         Ok(variables)
     }
-}
-
-/// A message as `transformers` takes it. Templates test for keys, so those without a value are left
-/// out. `shown_roles` are the roles that the template is already known not to leave out.
-fn describe<'a>(
-    field: &str,
-    message: &'a Message,
-    template: &ChatTemplate,
-    shown_roles: &mut HashSet<&'a str>,
-) -> Result<Value, Failure> {
-    let capabilities = &template.capabilities;
-    let role = match message.role.as_str() {
-        "" => {
-            return Err(Failure::invalid(
-                format!("{field}.role"),
-                "is empty; set it to a role such as \"user\"",
-            ));
-        }
-        "developer" if !capabilities.knows_developer => "system",
-        role => {
-            let is_new_role = shown_roles.insert(role);
-            if is_new_role && template.drops_role(role) {
-                let problem = format!(
-                    "is {}, and the model's chat template would leave such a message out",
-                    Failure::quote(role)
-                );
-                return Err(Failure::invalid(format!("{field}.role"), problem));
-            }
-            role
-        }
-    };
-    let mut described = json!({"role": role, "content": content(field, message)?});
-    for (key, value) in [
-        ("name", &message.name),
-        ("tool_call_id", &message.tool_call_id),
-    ] {
-        if !value.is_empty() {
-            described[key] = value.as_str().into();
-        }
-    }
-    if message.tool_calls.is_empty() {
-        return Ok(described);
-    }
-    if capabilities.drops_calls {
-        let problem = "the model's chat template would leave them out; put them in `content`";
-        return Err(Failure::invalid(format!("{field}.tool_calls"), problem));
-    }
-    let call = |call: &ToolCall| {
-        // A call that was cut off is still part of the conversation, with its arguments as text.
-        let arguments = match object(&call.arguments) {
-            Ok(arguments) => Value::Object(arguments),
-            Err(_) => call.arguments.as_str().into(),
-        };
-        let function = json!({"name": call.name, "arguments": arguments});
-        json!({"id": call.id, "type": "function", "function": function})
-    };
-    described["tool_calls"] = message.tool_calls.iter().map(call).collect();
-    Ok(described)
-}
-
-/// A message's content, as a text or a list of parts. The [template](ChatTemplate) later converts
-/// it to the form that it takes.
-fn content(field: &str, message: &Message) -> Result<Value, Failure> {
-    let text = |text: &str| json!({"type": "text", "text": text});
-    let part = |(index, part): (_, &Part)| match &part.kind {
-        Some(Kind::Text(words)) => Ok(text(words)),
-        Some(Kind::Image(_)) => Ok(json!({"type": "image"})),
-        None => Err(Failure::invalid(
-            format!("{field}.parts[{index}]"),
-            "is empty; set `text` or `image`",
-        )),
-    };
-    if message.parts.is_empty() {
-        return Ok(message.content.as_str().into());
-    }
-    let last = (!message.content.is_empty()).then(|| Ok(text(&message.content)));
-    message
-        .parts
-        .iter()
-        .enumerate()
-        .map(part)
-        .chain(last)
-        .collect()
-}
-
-/// Parses a JSON object. An empty text and `null` give an empty object.
-fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
-    if matches!(text.trim(), "" | "null") {
-        Ok(Map::new())
-    } else {
-        serde_json::from_str(text)
-    }
-}
-
-/// Escapes every string and every key in a JSON value.
-fn escape_json(mut value: Value, escaper: &SpecialTokenEscaper) -> Value {
-    match &mut value {
-        Value::String(text) => *text = escaper.escape(text),
-        Value::Array(items) => {
-            for item in items {
-                *item = escape_json(item.take(), escaper);
-            }
-        }
-        Value::Object(entries) => {
-            for (key, item) in mem::take(entries) {
-                entries.insert(escaper.escape(&key), escape_json(item, escaper));
-            }
-        }
-        _ => {}
-    }
-    value
 }

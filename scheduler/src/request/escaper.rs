@@ -19,6 +19,9 @@ const ESCAPED_MARK: &str = "\u{FDD0}\u{FDD2}";
 /// These tags are not escaped: templates look for them in earlier answers, and they open no turn.
 const REASONING_TAGS: [&str; 2] = ["<think>", "</think>"];
 
+/// SmolLM3's template deletes these words from a text, which joins what was on either side.
+const DELETED_WORDS: [&str; 3] = ["/think", "/no_think", "/system_override"];
+
 pub struct SpecialTokenEscaper {
     ids: HashSet<u32>,
     finder: AhoCorasick,
@@ -73,7 +76,22 @@ impl SpecialTokenEscaper {
             text.get(start..end)
                 .is_some_and(|tail| self.token_prefixes.contains(tail))
         });
-        self.split_tokens(&text, unfinished).join(GUARD)
+        let has_deleted_word = DELETED_WORDS.iter().any(|word| text.contains(word));
+        let searched = if has_deleted_word { text.as_str() } else { "" };
+        let openings = searched.match_indices(['<', '[']).map(|(start, _)| start);
+        let interrupted = openings.filter(|&start| self.is_interrupted_token(&text[start..]));
+        self.split_tokens(&text, unfinished.chain(interrupted))
+            .join(GUARD)
+    }
+
+    /// Whether `text` starts with part of a special token, and then what may be a deleted word.
+    fn is_interrupted_token(&self, text: &str) -> bool {
+        let bytes = text.bytes().take(self.finder.max_pattern_len()).enumerate();
+        let slashes = bytes.filter(|(_, byte)| *byte == b'/');
+        // A token may have one slash of its own.
+        slashes.take(2).any(|(at, _)| {
+            self.token_prefixes.contains(&text[..at]) && !text.starts_with("</think>")
+        })
     }
 
     /// Cuts `text` after the first character of each special token, and after the character at each

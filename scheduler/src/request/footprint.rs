@@ -71,6 +71,7 @@ pub(super) fn rendering(chat: &Chat) -> Bytes {
     for message in &chat.messages {
         text_bytes += message.role.len() + message.content.len();
         text_bytes += message.name.len() + message.tool_call_id.len();
+        text_bytes += message.reasoning_content.len();
         for part in &message.parts {
             if let Some(Kind::Text(text)) = &part.kind {
                 text_bytes += text.len();
@@ -145,7 +146,8 @@ pub fn settings(settings: &CheckedSettings, format: &OutputFormat) -> Bytes {
         + Bytes(16) * settings.logit_bias().len()
         + Bytes(4) * settings.stop_tokens().len();
     let stop_bytes: usize = settings.stop_strings().iter().map(String::len).sum();
-    sent * (1 + 2 * settings.choices()) + Bytes(1) * stop_bytes
+    let calls = format.answer.calls.iter().map(|calls| calls.heap_bytes());
+    sent * (1 + 2 * settings.choices()) + Bytes(1) * stop_bytes + calls.sum::<Bytes>()
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 pub mod footprint;
 
+mod call_grammar;
+mod capabilities;
 mod chat;
 mod escaper;
 mod grammar;
@@ -9,29 +11,38 @@ mod grammar_validator;
 mod images;
 mod input;
 mod limits;
+mod message;
 mod model;
+mod output_format;
 mod peak_memory;
 mod python_json;
 mod python_methods;
+#[cfg(test)]
+mod real_template_tests;
+mod reasoning;
 mod schema;
+mod schema_relaxing;
 mod settings;
 mod template;
 mod threads;
 mod tiling;
+mod tool_history;
 mod tools;
 mod turns;
 
 pub use self::{
-    chat::{Chat, ImageFields},
-    grammar::{Constraint, OutputFormat},
+    chat::{Chat, Ending, ImageFields},
+    grammar::Constraint,
     grammar_validator::{GrammarValidator, TRY_GRAMMAR_COMMAND, try_grammar},
     images::Images,
     input::{Input, Prompt},
     limits::{MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS, at_most},
-    model::Model,
+    model::{ChatOptions, Model},
+    output_format::OutputFormat,
+    reasoning::Reasoning,
     settings::{CheckedSettings, Settings},
     threads::{BlockingThreads, Lane},
-    tools::{CallFormat, ExpectedCalls, ToolChoice},
+    tools::ToolChoice,
 };
 
 /// A request to generate.

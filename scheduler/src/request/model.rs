@@ -8,14 +8,29 @@ use tokenizers::{Encoding, Token, Tokenizer};
 
 use super::{
     Chat, Constraint, Images, Input, Lane, OutputFormat, Prompt, escaper::SpecialTokenEscaper,
-    footprint, images::Vision, template::ChatTemplate,
+    footprint, images::Vision, output_format::ThoughtBudget, template::ChatTemplate,
 };
-use crate::{admission::ModelId, in_flight::Charge};
+use crate::{
+    admission::ModelId,
+    answer::{ExpectedThought, ThoughtFormat, ThoughtStart},
+    in_flight::Charge,
+};
 
 /// Where a text is cut, the last few tokens may differ from those of the whole.
 const TOKENS_NEAR_A_CUT: usize = 64;
 /// A longer text has its tokens counted in pieces of this size, before it is tokenized whole.
 const PIECE_BYTES: usize = 16 << 10;
+/// A tag that opens or closes a thought is looked for in this many of a prompt's last tokens.
+const TOKENS_OF_A_TAG: usize = 32;
+
+/// What the operator has chosen for every model's chats.
+#[derive(Debug, Clone, Default)]
+pub struct ChatOptions {
+    /// A template to use in place of the model's own.
+    pub template: Option<String>,
+    /// Whether a thought is sent as part of the answer's text.
+    pub inlines_thoughts: bool,
+}
 
 pub struct Model {
     pub id: ModelId,
@@ -28,11 +43,12 @@ pub struct Model {
     tool_template: Option<ChatTemplate>,
     escaper: SpecialTokenEscaper,
     vision: Option<Vision>,
+    inlines_thoughts: bool,
 }
 
 impl Model {
     /// Building a model takes up to a second or two for a large tokenizer.
-    pub fn new(source: proto::Model) -> anyhow::Result<Self> {
+    pub fn new(source: proto::Model, options: &ChatOptions) -> anyhow::Result<Self> {
         let unusable = |error| anyhow!("the model's tokenizer.json cannot be used: {error}");
         let mut tokenizer = Tokenizer::from_bytes(&source.tokenizer_json).map_err(unusable)?;
         // Settings left over from training would cut or pad prompts.
@@ -56,10 +72,15 @@ impl Model {
             Some(text) => ChatTemplate::new(text, &source.special_tokens, image_token).map(Some),
             None => Ok(None),
         };
-        let template =
-            load(&source.chat_template).context("the model's chat template cannot be used")?;
-        let tool_template =
-            load(&source.tool_template).context("the model's tool_use template cannot be used")?;
+        let (template, tool_template) = if options.template.is_some() {
+            let given = load(&options.template).context("--chat-template cannot be used")?;
+            (given, None)
+        } else {
+            let unusable = |name| format!("the model's {name} template cannot be used");
+            let own = load(&source.chat_template).with_context(|| unusable("chat"))?;
+            let for_tools = load(&source.tool_template).with_context(|| unusable("tool_use"))?;
+            (own, for_tools)
+        };
         let samples: String = template
             .iter()
             .chain(&tool_template)
@@ -84,11 +105,27 @@ impl Model {
             tool_template,
             escaper,
             vision,
+            inlines_thoughts: options.inlines_thoughts,
         })
     }
 
     pub fn name(&self) -> &str {
         &self.source.name
+    }
+
+    /// What the model can do beside continuing a text.
+    pub fn capabilities(&self) -> Vec<String> {
+        let templates = || self.template.iter().chain(&self.tool_template);
+        let calls = templates().any(|own| own.capabilities.call_format.is_some());
+        let thinks = templates().any(|own| own.capabilities.thought_format.is_some());
+        let all = [
+            ("chat", self.template.is_some()),
+            ("tools", calls),
+            ("reasoning", thinks),
+            ("images", self.vision.is_some()),
+        ];
+        let present = all.into_iter().filter(|(_, is_present)| *is_present);
+        present.map(|(name, _)| name.to_owned()).collect()
     }
 
     /// Reads the headers of an input's images.
@@ -162,7 +199,7 @@ impl Model {
     }
 
     fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
-        let involves_tools = chat.offers_tools() || chat.has_calls();
+        let involves_tools = !chat.tools.is_empty() || chat.has_calls();
         match &self.tool_template {
             Some(template) if involves_tools => Ok(template),
             _ => self.template.as_ref().ok_or(Failure::NoChatTemplate),
@@ -173,7 +210,7 @@ impl Model {
     pub fn echo_bytes(&self, input: &Input, ids: &[u32]) -> usize {
         match input {
             Input::Prompt(text) => text.len(),
-            _ => ids.iter().map(|&id| self.vocabulary.piece(id).len()).sum(),
+            _ => self.spelled_bytes(ids),
         }
     }
 
@@ -205,14 +242,7 @@ impl Model {
         }
         let text = || match input {
             Input::Prompt(text) => text.clone(),
-            _ => {
-                let bytes: Vec<u8> = ids
-                    .iter()
-                    .flat_map(|&id| self.vocabulary.piece(id))
-                    .copied()
-                    .collect();
-                String::from_utf8_lossy(&bytes).into_owned()
-            }
+            _ => self.spell(&ids),
         };
         Ok(Prompt {
             echo: echo.then(text),
@@ -221,19 +251,73 @@ impl Model {
         })
     }
 
-    /// The format of the answers to inputs that have been tokenized.
+    /// The text of some tokens, with the names of special ones.
+    pub fn spell(&self, ids: &[u32]) -> String {
+        let pieces = ids.iter().flat_map(|&id| self.vocabulary.piece(id));
+        String::from_utf8_lossy(&Vec::from_iter(pieces.copied())).into_owned()
+    }
+
+    pub fn spelled_bytes(&self, ids: &[u32]) -> usize {
+        ids.iter().map(|&id| self.vocabulary.piece(id).len()).sum()
+    }
+
+    /// The format of the answers to `inputs`, which have become `prompts`.
     pub fn output_format(
         &self,
         inputs: &[Input],
+        prompts: &[Prompt],
         constraint: Option<&Constraint>,
     ) -> Result<OutputFormat, Failure> {
-        match inputs {
-            [Input::Chat(chat)] if chat.offers_tools() => {
-                let capabilities = &self.template_for(chat)?.capabilities;
-                OutputFormat::with_tools(constraint, chat, capabilities)
-            }
-            _ => OutputFormat::without_tools(constraint),
+        let ([Input::Chat(chat)], [prompt]) = (inputs, prompts) else {
+            return OutputFormat::without_tools(constraint, None);
+        };
+        let template = &self.template_for(chat)?.capabilities;
+        let thought = template.thought_format.map(|format| ExpectedThought {
+            format,
+            start: self.thought_start(format, chat, prompt),
+            // With a thought in it, the text would not have the form that was asked for.
+            is_inline: self.inlines_thoughts && constraint.is_none(),
+        });
+        let mut output = if chat.offers_tools() {
+            OutputFormat::with_tools(constraint, thought, chat, template)?
+        } else {
+            OutputFormat::without_tools(constraint, thought)?
+        };
+
+        let reasoning = chat.reasoning().in_terms_of(template);
+        output.warnings.extend(reasoning.warning.map(str::to_owned));
+        if let (Some(tokens), Some(format)) = (reasoning.budget, template.thought_format) {
+            let closing_ids = self.closing_ids(format)?;
+            output.thought_budget = Some(ThoughtBudget {
+                tokens,
+                closing_ids,
+            });
         }
+        Ok(output)
+    }
+
+    fn thought_start(&self, format: ThoughtFormat, chat: &Chat, prompt: &Prompt) -> ThoughtStart {
+        let [open, close] = *format.tags();
+        let first = prompt.ids.len().saturating_sub(TOKENS_OF_A_TAG);
+        let ending = self.spell(&prompt.ids[first..]);
+        // In Harmony, the tag that closes a thought closes every other message too.
+        let is_closed = format != ThoughtFormat::Harmony && ending.trim_end().ends_with(close);
+        let continued = chat.continued_text();
+        let is_unclosed = |text: &str| text.trim_start().starts_with(open) && !text.contains(close);
+        if ending.trim_end().ends_with(open) || continued.is_some_and(is_unclosed) {
+            ThoughtStart::Open
+        } else if is_closed || continued.is_some() {
+            ThoughtStart::Over
+        } else {
+            ThoughtStart::Possible
+        }
+    }
+
+    fn closing_ids(&self, format: ThoughtFormat) -> Result<Vec<u32>, Failure> {
+        let [_, close] = *format.tags();
+        let encoded = self.tokenizer.encode_fast(close, false);
+        let encoded = encoded.map_err(|error| Failure::Internal(error.to_string()))?;
+        Ok(encoded.get_ids().to_vec())
     }
 
     /// Checks that a token id is in the vocabulary. The error says what is wrong with it.
@@ -243,7 +327,7 @@ impl Model {
         known.ok_or_else(|| format!("is {id}, but must be at least 0 and below {size}"))
     }
 
-    pub(super) fn known_ids(&self, field: &str, ids: &[i32]) -> Result<Vec<u32>, Failure> {
+    pub fn known_ids(&self, field: &str, ids: &[i32]) -> Result<Vec<u32>, Failure> {
         let known = |(index, &id)| {
             self.known_id(id)
                 .map_err(|rule| Failure::invalid(format!("{field}[{index}]"), rule))
@@ -322,7 +406,7 @@ mod tests {
             vocab_size: 3,
             ..Default::default()
         };
-        Model::new(source).unwrap()
+        Model::new(source, &ChatOptions::default()).unwrap()
     }
 
     #[test]
@@ -398,13 +482,13 @@ mod tests {
             )
             .unwrap();
             let text = plimsoll_model::text::TextFiles::read(folder.path()).unwrap();
-            let model = Model::new(proto::Model {
+            let source = proto::Model {
                 tokenizer_json: text.tokenizer_json.into_bytes(),
                 special_tokens: text.special_tokens.into_iter().collect(),
                 vocab_size: 300,
                 ..Default::default()
-            })
-            .unwrap();
+            };
+            let model = Model::new(source, &ChatOptions::default()).unwrap();
             let tokenize = |text: &String| {
                 model
                     .tokenize(

@@ -30,6 +30,18 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     style.dump(value, 0)
 }
 
+/// `json.dumps`, with the default settings of [`tojson`].
+pub fn dumps(value: &Value) -> Result<String, Error> {
+    let style = Style {
+        indent: None,
+        comma: ", ",
+        colon: ": ",
+        sort_keys: false,
+        ensure_ascii: false,
+    };
+    style.dump(value, 0)
+}
+
 struct Style<'a> {
     indent: Option<usize>,
     comma: &'a str,

@@ -3,12 +3,13 @@
 
 use minijinja::{
     Environment, Error, ErrorKind, State, Value,
-    value::{ValueKind, from_args},
+    value::{Kwargs, ValueKind, from_args},
 };
 use minijinja_contrib::pycompat;
 
 pub fn add_to(environment: &mut Environment) {
     environment.set_unknown_method_callback(method);
+    environment.add_filter("indent", indent);
     let has_items = |value: &Value| {
         matches!(
             value.kind(),
@@ -58,4 +59,27 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         }
         _ => pycompat::unknown_method_callback(state, value, name, args)?,
     })
+}
+
+fn indent(
+    text: &str,
+    width: Option<u8>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let width = width.or(options.get("width")?).unwrap_or(4);
+    let indents_first = first.or(options.get("first")?).unwrap_or(false);
+    let indents_blank = blank.or(options.get("blank")?).unwrap_or(false);
+    options.assert_all_used()?;
+    let mut lines = Vec::new();
+    for (index, line) in format!("{text}\n").lines().enumerate() {
+        let is_indented = match index {
+            0 => indents_first,
+            _ => indents_blank || !line.is_empty(),
+        };
+        let spaces = if is_indented { width.into() } else { 0 };
+        lines.push(" ".repeat(spaces) + line);
+    }
+    Ok(lines.join("\n"))
 }

@@ -35,6 +35,9 @@ pub struct Settings {
     pub logprobs: Option<i32>,
     pub echo: bool,
     pub priority: i32,
+    pub includes_stop_string: bool,
+    pub shows_special_tokens: bool,
+    pub cache_salt: String,
 }
 
 /// Settings that have been checked, with the model's defaults filled in.
@@ -51,6 +54,9 @@ pub struct CheckedSettings {
     logprobs: Option<u32>,
     echo: bool,
     priority: i32,
+    includes_stop_string: bool,
+    shows_special_tokens: bool,
+    cache_salt: Option<blake3::Hash>,
 }
 
 impl Settings {
@@ -87,6 +93,10 @@ impl Settings {
             logprobs: logprobs.map(|top| top as u32),
             echo: self.echo,
             priority: self.priority,
+            includes_stop_string: self.includes_stop_string,
+            shows_special_tokens: self.shows_special_tokens,
+            cache_salt: (!self.cache_salt.is_empty())
+                .then(|| blake3::hash(self.cache_salt.as_bytes())),
         })
     }
 
@@ -228,6 +238,22 @@ impl CheckedSettings {
 
     pub fn echo(&self) -> bool {
         self.echo
+    }
+
+    pub fn includes_stop_string(&self) -> bool {
+        self.includes_stop_string
+    }
+
+    pub fn shows_special_tokens(&self) -> bool {
+        self.shows_special_tokens
+    }
+
+    /// The requests that may share cached prefixes with this one. A salt narrows its tenant's scope.
+    pub fn cache_scope(&self, of_tenant: &str) -> String {
+        match self.cache_salt {
+            Some(salt) => format!("salt {salt} {of_tenant}"),
+            None => of_tenant.to_owned(),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use minijinja::{Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, valu
 use plimsoll_proto::Failure;
 use serde_json::{Map, Value as Json, json};
 
-use super::{CallFormat, escaper::unescape, python_json, python_methods};
+use super::{capabilities::TemplateCapabilities, escaper::unescape, python_json, python_methods};
 
 const NAME: &str = "chat template";
 /// The most template instructions for one request. That is about a second's work, and 5,000 for
@@ -17,6 +17,8 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     pub capabilities: TemplateCapabilities,
     content: Content,
+    /// Phi-4's template takes the tools as a text in the system message.
+    takes_tools_in_system: bool,
 }
 
 /// The form in which a template takes a message's content.
@@ -26,23 +28,6 @@ enum Content {
         image: String,
     },
     Parts,
-}
-
-/// What a template does, found by giving it sample chats.
-#[derive(Debug, Default)]
-pub struct TemplateCapabilities {
-    /// The template's output for the sample chats.
-    pub samples: String,
-    /// The template mentions the role `developer`.
-    pub knows_developer: bool,
-    /// The template tells the model of the tools that it is given.
-    pub shows_tools: bool,
-    /// The template fails unless `tools` is a list.
-    pub needs_tools: bool,
-    /// The template leaves earlier tool calls out of the prompt.
-    pub drops_calls: bool,
-    /// `None` if the template writes calls in a way that Plimsoll does not read, or not at all.
-    pub call_format: Option<CallFormat>,
 }
 
 impl ChatTemplate {
@@ -76,13 +61,16 @@ impl ChatTemplate {
             environment,
             capabilities: TemplateCapabilities::default(),
             content: Content::Parts,
+            takes_tools_in_system: false,
         };
         if !image.is_some_and(|token| template.shows_parts(token)) {
             template.content = Content::Text {
                 image: image.unwrap_or_default().to_owned(),
             };
         }
-        template.capabilities = template.detect_capabilities(&source)?;
+        template.takes_tools_in_system = template.shows_tools_of_system();
+        let render = |messages, tools, variables| template.try_render(messages, tools, variables);
+        template.capabilities = TemplateCapabilities::detect(&source, &render, is_raised)?;
         Ok(template)
     }
 
@@ -93,63 +81,19 @@ impl ChatTemplate {
             .is_ok_and(|text| text.contains(image))
     }
 
-    fn detect_capabilities(&self, source: &str) -> Result<TemplateCapabilities, Error> {
-        let turn = |role| json!({"role": role, "content": "Hello"});
-        let parameters = json!({
-            "type": "object",
-            "properties": {"x": {"type": "string", "description": "X"}},
-            "required": ["x"],
-        });
-        let tools = json!([{
-            "type": "function",
-            "function": {"name": "sample_tool", "description": "Y", "parameters": parameters},
-        }]);
-        let call = json!({
-            "id": "123456789",
-            "type": "function",
-            "function": {"name": "sample_call", "arguments": {"x": "1"}},
-        });
-        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
-        let result = json!({"role": "tool", "content": "2", "tool_call_id": "123456789"});
-        let render = |messages, tools: &Json| self.try_render(messages, tools.clone(), Map::new());
-
-        let plain = render(["user", "assistant", "user"].map(turn).into(), &Json::Null);
-        let with_tools = render(vec![turn("user")], &tools);
-        let with_call = render(vec![turn("user"), calling, result], &tools).ok();
-        let shows_tools = with_tools
-            .as_ref()
-            .is_ok_and(|text| text.contains("sample_tool"));
-        // Some faults show only when a template runs. They are reported now, so that the first
-        // client is not blamed for them. A template that is only for tools may fail without any.
-        let is_raised = |error: &Error| {
-            std::error::Error::source(error).is_some_and(|cause| cause.is::<Raised>())
-        };
-        let needs_tools = plain.is_err() && shows_tools;
-        let plain_chat = match plain {
-            Err(error) if !is_raised(&error) && !shows_tools => return Err(error),
-            plain => plain.unwrap_or_default(),
-        };
-        let example = if shows_tools {
-            with_call.as_ref().or(with_tools.as_ref().ok())
-        } else {
-            None
-        };
-        Ok(TemplateCapabilities {
-            samples: plain_chat + with_call.as_deref().unwrap_or_default(),
-            knows_developer: ["'developer'", "\"developer\""]
-                .iter()
-                .any(|role| source.contains(role)),
-            shows_tools,
-            needs_tools,
-            drops_calls: with_call
-                .as_ref()
-                .is_some_and(|text| !text.contains("sample_call")),
-            call_format: example.and_then(|text| CallFormat::shown_in(text, "sample_call")),
-        })
+    fn shows_tools_of_system(&self) -> bool {
+        let system = json!({"role": "system", "content": "", "tools": "sample_tool"});
+        let user = json!({"role": "user", "content": "Hello"});
+        self.try_render(vec![system, user], Json::Null, Map::new())
+            .is_ok_and(|text| text.contains("<|tool|>sample_tool"))
     }
 
     /// Whether the template would silently leave out a message with this role.
     pub fn drops_role(&self, role: &str) -> bool {
+        // Some templates show a tool's result only after its call.
+        if role == "tool" && self.capabilities.shows_results {
+            return false;
+        }
         let messages = vec![
             json!({"role": "user", "content": "Hello"}),
             json!({"role": role, "content": "sample_text"}),
@@ -170,7 +114,7 @@ impl ChatTemplate {
         {
             *content = match (content.take(), &self.content) {
                 (Json::String(text), Content::Parts) => json!([{"type": "text", "text": text}]),
-                (Json::Array(parts), Content::Text { image }) => {
+                (Json::Array(parts), Content::Text { image }) if !has_thought(&parts) => {
                     let lines: Vec<_> = parts
                         .iter()
                         .map(|part| part["text"].as_str().unwrap_or(image))
@@ -179,6 +123,9 @@ impl ChatTemplate {
                 }
                 (content, _) => content,
             };
+        }
+        if self.takes_tools_in_system {
+            put_in_system_message(&tools, &mut messages)?;
         }
         variables
             .entry("add_generation_prompt")
@@ -216,6 +163,26 @@ impl ChatTemplate {
     }
 }
 
+/// Only a template that takes a thought as a part is given one.
+fn has_thought(parts: &[Json]) -> bool {
+    parts.iter().any(|part| part["type"] == "thinking")
+}
+
+fn put_in_system_message(tools: &Json, messages: &mut Vec<Json>) -> Result<(), Error> {
+    let Some(tools) = tools.as_array().filter(|tools| !tools.is_empty()) else {
+        return Ok(());
+    };
+    if messages
+        .first()
+        .is_none_or(|first| first["role"] != "system")
+    {
+        messages.insert(0, json!({"role": "system", "content": ""}));
+    }
+    let functions = Vec::from_iter(tools.iter().map(|tool| &tool["function"]));
+    messages[0]["tools"] = python_json::dumps(&Value::from(Serde(functions)))?.into();
+    Ok(())
+}
+
 /// `{% generation %}` only marks the assistant's words for training. An `if` that always holds
 /// renders the same, whitespace control included.
 fn without_generation_tags(source: &str) -> String {
@@ -238,6 +205,10 @@ fn without_generation_tags(source: &str) -> String {
 #[derive(Debug, thiserror::Error)]
 #[error("raised by the template")]
 struct Raised;
+
+fn is_raised(error: &Error) -> bool {
+    std::error::Error::source(error).is_some_and(|cause| cause.is::<Raised>())
+}
 
 fn raise_exception(message: String) -> Result<Value, Error> {
     Err(Error::new(ErrorKind::InvalidOperation, message).with_source(Raised))
@@ -304,6 +275,13 @@ mod tests {
         let message = failure.to_string();
         let limit = "over 50000000 of its instructions; send fewer";
         assert!(message.ends_with(limit), "{message}");
+    }
+
+    #[test]
+    fn indent_keeps_a_last_line_break_as_jinja_does() {
+        assert_eq!(render(r"{{ 'a\n' | indent(2) }}b").unwrap(), "a\nb");
+        let all = render(r"{{ 'a\n\nb' | indent(1, first=true, blank=true) }}");
+        assert_eq!(all.unwrap(), " a\n \n b");
     }
 
     #[test]

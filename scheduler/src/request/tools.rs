@@ -1,15 +1,15 @@
-//! The functions that a model may call, and how it writes a call.
+//! The functions that a model may call.
 
 use std::collections::HashSet;
 
 use plimsoll_proto::{Failure, v1::Tool};
-use plimsoll_text::TOOL_CALL_TAGS;
 use serde_json::{Map, Value, json};
 
 use super::{
     limits::{MAX_TOOL_NAME_BYTES, MAX_TOOLS, at_most},
     schema,
 };
+use crate::answer::{CallFormat, ExpectedCalls, is_name_letter};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum ToolChoice {
@@ -20,37 +20,6 @@ pub enum ToolChoice {
     Named(String),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum CallFormat {
-    /// Hermes and Qwen: `<tool_call>{"name": …, "arguments": …}</tool_call>`, anywhere in the
-    /// answer.
-    Tagged,
-    /// Llama 3: `{"name": …, "parameters": …}`, at the start of the answer.
-    Bare,
-}
-
-/// The tool calls to look for in an answer.
-#[derive(Debug, Clone)]
-pub struct ExpectedCalls {
-    pub format: CallFormat,
-    pub names: Vec<String>,
-    /// Whether call ids are nine letters and digits with no prefix. Mistral's templates take back
-    /// no others.
-    pub bare_ids: bool,
-}
-
-impl CallFormat {
-    /// Detects the format in a rendered chat that explains calls, or that has a call to `name`.
-    pub(super) fn shown_in(chat: &str, name: &str) -> Option<Self> {
-        let mut after_tags = chat.split(TOOL_CALL_TAGS[0]).skip(1);
-        if after_tags.any(|rest| rest.trim_start().starts_with('{')) {
-            return Some(Self::Tagged);
-        }
-        chat.contains(&format!(r#"{{"name": "{name}", "parameters": "#))
-            .then_some(Self::Bare)
-    }
-}
-
 /// Checks a chat's tools, and lists them as `transformers` takes them.
 pub(super) fn describe(tools: &[Tool], choice: &ToolChoice) -> Result<Value, Failure> {
     at_most("tools", tools.len(), MAX_TOOLS, "tools")?;
@@ -59,9 +28,7 @@ pub(super) fn describe(tools: &[Tool], choice: &ToolChoice) -> Result<Value, Fai
     for (index, tool) in tools.iter().enumerate() {
         let name = &tool.name;
         let refuse = |problem: &str| Err(Failure::invalid(format!("tools[{index}].name"), problem));
-        let is_plain = name
-            .chars()
-            .all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter));
+        let is_plain = name.chars().all(is_name_letter);
         if !is_plain || !(1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) {
             return refuse(&format!(
                 "must be 1 to {MAX_TOOL_NAME_BYTES} letters, digits and any of _-.:/"
@@ -105,4 +72,22 @@ pub(super) fn parameters(index: usize, tool: &Tool) -> Result<Map<String, Value>
         )),
         _ => Ok(schema),
     }
+}
+
+/// What the parser of an answer needs to know of a chat's tools.
+pub(super) fn expected_calls(tools: &[Tool], format: CallFormat) -> Result<ExpectedCalls, Failure> {
+    let names = tools.iter().map(|tool| tool.name.clone());
+    let mut calls = ExpectedCalls::new(format, names.collect());
+    if format != CallFormat::QwenXml {
+        return Ok(calls);
+    }
+    for (index, tool) in tools.iter().enumerate() {
+        let root = Value::Object(parameters(index, tool)?);
+        for (name, own) in root["properties"].as_object().into_iter().flatten() {
+            if let Some(kind) = schema::text_kind(own, &root) {
+                calls.text_parameters.insert((index, name.clone()), kind);
+            }
+        }
+    }
+    Ok(calls)
 }

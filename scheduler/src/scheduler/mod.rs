@@ -16,6 +16,7 @@ mod generate;
 mod prepare;
 mod state;
 mod status;
+mod tokens;
 
 pub use self::{
     estimate::{Estimate, Verdict},

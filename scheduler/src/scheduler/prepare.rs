@@ -17,9 +17,6 @@ use crate::{
     stream::{RequestContext, prepaid_output},
 };
 
-/// The `Tokenize` call is not bound by the model's context, so this bounds it.
-const MAX_TOKENIZED: Tokens = Tokens(1_000_000);
-
 /// A request that some worker can run.
 pub(super) struct PreparedRequest {
     pub context: Arc<RequestContext>,
@@ -81,33 +78,6 @@ impl Scheduler {
         }
         Ok(prepared)
     }
-
-    /// Returns an input's ids, and a charge that covers them and their encoding in a response.
-    pub async fn tokenize(
-        &self,
-        caller: &Caller,
-        model: &str,
-        input: Input,
-    ) -> Result<(Vec<u32>, Charge), Failure> {
-        let model = self.fleet.model(model)?;
-        let lane = Lane::for_text(input.size());
-        let mut work = self.in_flight.for_progress(caller);
-        let tokenize = move || {
-            let check_length = |length| {
-                if length > MAX_TOKENIZED {
-                    let problem = format!("has over {MAX_TOKENIZED}; tokenize it in parts");
-                    return Err(Failure::invalid(input.field(), problem));
-                }
-                Ok(())
-            };
-            let images = model.images(&input)?;
-            let token_ids = model.tokenize(&input, &images, &mut work, check_length)?;
-            check_length(Tokens(token_ids.len()))?;
-            work.shrink_to(Bytes(8) * token_ids.len());
-            Ok((token_ids, work))
-        };
-        self.threads.run(caller.tenant.id, lane, tokenize).await
-    }
 }
 
 /// The part of preparing a request that runs on a blocking thread.
@@ -146,7 +116,7 @@ impl Preparation {
 
         let mut work = self.in_flight.for_progress(&self.caller);
         work.add(footprint::building_grammar(inputs, constraint))?;
-        let format = self.model.output_format(inputs, constraint)?;
+        let format = self.model.output_format(inputs, &prompts, constraint)?;
         drop(work);
 
         let common =
@@ -225,6 +195,7 @@ pub(super) fn arrival(
     prompt: &Prompt,
 ) -> Arrival {
     let tenant = &caller.tenant;
+    let cache_scope = settings.cache_scope(&tenant.cache_scope);
     let images = prompt.images.identities();
     let is_scored = settings.echo() && settings.logprobs().is_some();
     let num_unscored = if is_scored {
@@ -238,7 +209,7 @@ pub(super) fn arrival(
         limits: tenant.limits,
         priority: settings.priority(),
         demand: prompt.demand().with_unscored(num_unscored),
-        prefixes: Prefixes::with_images(&tenant.cache_scope, &prompt.ids, &images),
+        prefixes: Prefixes::with_images(&cache_scope, &prompt.ids, &images),
         is_later_prompt: false,
     }
 }

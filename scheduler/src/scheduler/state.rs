@@ -10,7 +10,7 @@ use crate::{
     fleet::Fleet,
     gate::Gate,
     in_flight::InFlight,
-    request::{BlockingThreads, GrammarValidator},
+    request::{BlockingThreads, ChatOptions, GrammarValidator},
     stream::StreamLimits,
 };
 
@@ -35,11 +35,17 @@ impl Scheduler {
         max_queue: usize,
         max_bytes_in_flight: Bytes,
         worker_timeout: Duration,
+        chat_options: ChatOptions,
     ) -> Self {
         let gate = Gate::open(max_queue, stream_limits.stall_timeout);
         let in_flight = InFlight::new(max_bytes_in_flight);
         let max_request_memory = in_flight.max_for_request();
-        let fleet = Fleet::new(Arc::clone(&gate), worker_timeout, max_request_memory);
+        let fleet = Fleet::new(
+            Arc::clone(&gate),
+            worker_timeout,
+            max_request_memory,
+            chat_options,
+        );
         Self {
             fleet: Arc::new(fleet),
             access,

@@ -23,6 +23,7 @@ impl Scheduler {
         for model in versions {
             let load = self.gate.read(|admission| admission.load(model.id));
             model.name().clone_into(&mut status.name);
+            status.capabilities = model.capabilities();
             status.workers_ready += load.workers as u32;
             status.requests_waiting += load.waiting as u32;
             status.requests_running += load.running as u32;

@@ -1,7 +1,5 @@
 //! Turns tokens into text as they come, in whole characters.
 
-use plimsoll_text::Vocabulary;
-
 /// Holds the bytes of one stream's unfinished character.
 #[derive(Default)]
 pub struct Detokenizer {
@@ -9,9 +7,9 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// The text that `token` completes. Bytes that can never be a character become U+FFFD.
-    pub fn push(&mut self, vocabulary: &Vocabulary, token: u32) -> String {
-        self.partial.extend(vocabulary.text(token));
+    /// The text that a token's bytes complete. Bytes that can never be a character become U+FFFD.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.partial.extend(bytes);
         let tail = self
             .partial
             .utf8_chunks()
@@ -21,6 +19,10 @@ impl Detokenizer {
         let held_back = if may_go_on { tail.len() } else { 0 };
         let ready = self.partial.len() - held_back;
         String::from_utf8_lossy(self.partial.drain(..ready).as_slice()).into_owned()
+    }
+
+    pub fn is_inside_a_character(&self) -> bool {
+        !self.partial.is_empty()
     }
 
     /// Returns U+FFFD if the stream ends inside a character.
@@ -33,6 +35,7 @@ impl Detokenizer {
 mod tests {
     use std::collections::HashMap;
 
+    use plimsoll_text::Vocabulary;
     use proptest::{collection::vec, prelude::*};
     use serde_json::json;
     use tokenizers::Tokenizer;
@@ -44,7 +47,7 @@ mod tests {
         let mut detokenizer = Detokenizer::default();
         let mut pieces: Vec<_> = tokens
             .iter()
-            .map(|&token| detokenizer.push(&vocabulary, token))
+            .map(|&token| detokenizer.push(vocabulary.text(token)))
             .collect();
         pieces.push(detokenizer.finish());
         pieces

@@ -8,6 +8,8 @@ use plimsoll_proto::{
 };
 use plimsoll_units::{Bytes, Tokens};
 
+use crate::answer::add_call;
+
 /// Each prompt has a `Start`, any `Echo`s, and then for each choice its `Delta`s and one `Finish`.
 /// Choices are numbered through all the prompts of a request.
 #[derive(Debug)]
@@ -29,6 +31,7 @@ pub struct Start {
 #[derive(Debug, Clone, Default)]
 pub struct Delta {
     pub choice: usize,
+    pub reasoning: String,
     pub text: String,
     pub tokens: Vec<Token>,
     pub calls: Vec<ToolCallPiece>,
@@ -48,6 +51,9 @@ pub struct Finish {
     pub reason: FinishReason,
     pub prompt: Tokens,
     pub completion: Tokens,
+    /// The part of `completion` that is a thought.
+    pub reasoning: Tokens,
+    pub has_calls: bool,
     /// The prompt's tokens that came from the prefix cache.
     pub cached: Tokens,
     pub queued: Duration,
@@ -94,7 +100,8 @@ impl Token {
 impl Delta {
     /// The memory that the delta's contents take. That of joined deltas is the sum of theirs.
     pub fn heap_bytes(&self) -> Bytes {
-        let mut bytes = self.text.len() + self.tokens.len() * size_of::<Token>();
+        let mut bytes = self.reasoning.len() + self.text.len();
+        bytes += self.tokens.len() * size_of::<Token>();
         for scores in self.tokens.iter().filter_map(|token| token.scores.as_ref()) {
             // Each of the two lists has numbers of 4 bytes, and a header of the allocator's.
             bytes += 4 * (scores.top_ids.capacity() + scores.top_logprobs.capacity()) + 32;
@@ -107,17 +114,11 @@ impl Delta {
 
     /// Appends the delta that follows this one.
     pub fn join(&mut self, next: Self) {
+        self.reasoning += &next.reasoning;
         self.text += &next.text;
         self.tokens.extend(next.tokens);
         for piece in next.calls {
-            self.add_call(piece);
-        }
-    }
-
-    pub(super) fn add_call(&mut self, piece: ToolCallPiece) {
-        match self.calls.last_mut() {
-            Some(last) if last.index == piece.index => last.arguments += &piece.arguments,
-            _ => self.calls.push(piece),
+            add_call(&mut self.calls, piece);
         }
     }
 }

@@ -10,7 +10,6 @@ mod relay;
 mod resume_tests;
 mod sequence;
 mod stop;
-pub(crate) mod tool_call_parser;
 
 pub use self::{
     context::{PromptContext, RequestContext, StreamLimits},

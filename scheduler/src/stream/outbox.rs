@@ -254,7 +254,7 @@ mod tests {
             choice,
             text: "x".to_owned(),
             tokens: vec![Token { id, scores: None }],
-            calls: Vec::new(),
+            ..Delta::default()
         })
     }
 

@@ -170,21 +170,43 @@ impl Relay<'_> {
             record.token_generated(last_token_at.map(|last| now - last));
             last_token_at = Some(now);
 
-            let (mut delta, reason) = output.push(token);
-            delta.choice = finish.choice;
-            self.outbox.send(Event::Delta(delta))?;
-            match reason {
-                Some(reason) => break reason,
-                None => token = sequence.next_generated().await?,
+            if let Some(reason) = self.send(&mut output, token, finish.choice)? {
+                break reason;
             }
+            if let Some(ids) = output.forced_ending()
+                && sequence.force(ids).await?
+            {
+                for &id in ids {
+                    let forced = proto::Token {
+                        id,
+                        ..Default::default()
+                    };
+                    self.send(&mut output, forced, finish.choice)?;
+                }
+            }
+            token = sequence.next_generated().await?;
         };
 
         finish.reason = reason.clone();
         finish.completion = sequence.generated();
+        finish.reasoning = output.reasoning_tokens;
+        finish.has_calls = output.has_calls;
         finish.total = record.arrived.elapsed();
         // The lease ends before the client hears of the end, and perhaps sends its next request.
         drop(sequence);
         self.outbox.send(Event::Finish(finish))?;
+        Ok(reason)
+    }
+
+    /// Returns why the choice ends with this token, if it does.
+    fn send(
+        &self,
+        output: &mut OutputProcessor,
+        token: proto::Token,
+        choice: usize,
+    ) -> Result<Option<FinishReason>, Failure> {
+        let (delta, reason) = output.push(token);
+        self.outbox.send(Event::Delta(Delta { choice, ..delta }))?;
         Ok(reason)
     }
 
@@ -196,6 +218,8 @@ impl Relay<'_> {
             reason: FinishReason::Length,
             prompt: Tokens(self.context.prompt.ids.len()),
             completion: sequence.generated(),
+            reasoning: Tokens(0),
+            has_calls: false,
             cached: Tokens(first_token.cached_tokens as usize),
             queued: sequence.queued,
             first_token: elapsed,

@@ -207,7 +207,8 @@ impl Scene {
             drain_expired: CancellationToken::new(),
         };
         let access = Access::new(None).await.unwrap();
-        let scheduler = Scheduler::new(access, limits, 10, Bytes::mib(1), NEVER);
+        let scheduler =
+            Scheduler::new(access, limits, 10, Bytes::mib(1), NEVER, Default::default());
         let worker = ScriptedWorker::join(&scheduler).await;
         scheduler
             .fleet

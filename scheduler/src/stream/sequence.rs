@@ -170,6 +170,19 @@ impl<'a> Sequence<'a> {
         }
     }
 
+    /// Appends tokens that the model did not choose, and resumes after them. Returns false, and does
+    /// nothing, if they would leave no room for another token.
+    pub async fn force(&mut self, ids: &[u32]) -> Result<bool, Failure> {
+        if Some(self.generated() + Tokens(ids.len())) >= self.max_tokens {
+            return Ok(false);
+        }
+        self.call = None;
+        self.output_ids.extend(ids);
+        self.ticket.requeue(self.demand());
+        self.find_worker().await?;
+        Ok(true)
+    }
+
     async fn next_on_worker(&mut self) -> Result<CallEvent, Failure> {
         let Some(call) = &mut self.call else {
             let problem = "a choice was read before it had started";
@@ -374,7 +387,7 @@ impl<'a> Sequence<'a> {
                 .and_then(|grammar| grammar.compile_bytes.get())
                 .map_or(0, |bytes| bytes.0),
             timeout: time_left.and_then(|left| left.try_into().ok()),
-            cache_scope: context.record.caller.tenant.cache_scope.clone(),
+            cache_scope: settings.cache_scope(&context.record.caller.tenant.cache_scope),
             images: context.prompt.images.to_wire(),
         }
     }

@@ -47,7 +47,8 @@ impl Call {
     /// Reads the whole response. Returns "ok" if it begins well, and otherwise the reason for the
     /// refusal in lower case.
     pub async fn send(&self, server: &Server) -> String {
-        if self.path.starts_with("/v1/") {
+        // Only the name of a gRPC service has a dot.
+        if !self.path.contains('.') {
             return self.post(server).await;
         }
         let response = open_grpc(server, self.path, self.body.clone().into()).await;
@@ -69,7 +70,10 @@ impl Call {
                 return "ok".to_owned();
             }
             let answer: Value = serde_json::from_reader(body.into_reader()).unwrap();
-            answer["error"]["code"].as_str().unwrap().to_owned()
+            // Anthropic's errors have only a type.
+            let error = &answer["error"];
+            let reason = error.get("code").unwrap_or(&error["type"]);
+            reason.as_str().unwrap().to_owned()
         };
         tokio::task::spawn_blocking(post).await.unwrap()
     }

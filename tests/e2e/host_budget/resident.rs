@@ -90,6 +90,14 @@ async fn requests_of_every_shape_and_size_stay_within_the_budget() {
 }
 
 #[tokio::test]
+async fn requests_of_agents_stay_within_the_budget() {
+    let watched = Watched::start().await;
+    for (name, shape) in shapes::SHAPES_OF_AGENTS {
+        watched.alone_and_in_a_crowd(name, &shape(300_000)).await;
+    }
+}
+
+#[tokio::test]
 async fn tokenizing_stops_at_its_limit_and_at_the_budget() {
     let watched = Watched::start().await;
     let text = " information".repeat(20_000) + &"1234567890".repeat(300_000);

@@ -122,6 +122,24 @@ pub const SHAPES: [Shape; 26] = [
     }),
 ];
 
+pub const SHAPES_OF_AGENTS: [Shape; 3] = [
+    ("calls of the Responses API", |size| {
+        let calls = list(r#"{"type":"function_call","call_id":"","name":""}"#, size);
+        Call::http("/v1/responses", format!(r#"{{"input":{calls}}}"#))
+    }),
+    ("blocks of the Messages API", |size| {
+        let blocks = list(r#"{"type":"text","text":""}"#, size);
+        let messages = format!(r#"[{{"role":"user","content":{blocks}}}]"#);
+        Call::http("/v1/messages", format!(r#"{{"messages":{messages}}}"#))
+    }),
+    ("ids to detokenize", |size| {
+        Call::http(
+            "/detokenize",
+            format!(r#"{{"tokens":{}}}"#, list("1", size)),
+        )
+    }),
+];
+
 /// The request is small, and its answer is large.
 pub fn echo(size: usize) -> Call {
     let prompt = "x".repeat(size.min(400));

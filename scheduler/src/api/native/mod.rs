@@ -2,6 +2,7 @@
 
 mod request;
 mod response;
+mod whole;
 
 use std::sync::Arc;
 
@@ -36,6 +37,18 @@ impl Inference for Service {
         Ok(Response::new(responses.boxed()))
     }
 
+    async fn generate_whole(
+        &self,
+        call: Request<proto::GenerateRequest>,
+    ) -> Result<Response<proto::GenerateWholeResponse>, Status> {
+        let caller = caller(&call)?;
+        let deadline = deadline(&call);
+        let request = request::generate(call.into_inner());
+        let mut generation = self.0.generate(caller, request, deadline).await?;
+        let whole = whole::gather(&mut generation).await?;
+        Ok(charged_response(whole, generation.answer_charge))
+    }
+
     async fn estimate(
         &self,
         call: Request<proto::GenerateRequest>,
@@ -58,6 +71,16 @@ impl Inference for Service {
             proto::TokenizeResponse { token_ids },
             charge,
         ))
+    }
+
+    async fn detokenize(
+        &self,
+        call: Request<proto::DetokenizeRequest>,
+    ) -> Result<Response<proto::DetokenizeResponse>, Status> {
+        let caller = caller(&call)?;
+        let proto::DetokenizeRequest { model, token_ids } = call.into_inner();
+        let (text, charge) = self.0.detokenize(&caller, &model, token_ids).await?;
+        Ok(charged_response(proto::DetokenizeResponse { text }, charge))
     }
 
     async fn get_status(

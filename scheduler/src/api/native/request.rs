@@ -4,8 +4,11 @@ use plimsoll_proto::{
     Failure,
     v1::{self as proto, ToolMode, constraint, part, tool_choice},
 };
+use plimsoll_units::Tokens;
 
-use crate::request::{Chat, Constraint, ImageFields, Input, Request, Settings, ToolChoice};
+use crate::request::{
+    Chat, Constraint, Ending, ImageFields, Input, Reasoning, Request, Settings, ToolChoice,
+};
 
 const IMAGE_FIELDS: ImageFields = ImageFields {
     parts: "parts",
@@ -32,6 +35,13 @@ pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
         logprobs: request.logprobs,
         echo: request.echo,
         priority: request.priority,
+        cache_salt: request.cache_salt,
+        ..Settings::default()
+    };
+    let budget = request.thinking_token_budget;
+    let reasoning = Reasoning {
+        budget: budget.map(|tokens| Tokens(tokens as usize)),
+        ..reasoning(request.enable_thinking, &request.reasoning_effort)?
     };
     let chat = Chat {
         messages: with_own_images(request.messages),
@@ -39,6 +49,8 @@ pub fn generate(request: proto::GenerateRequest) -> Result<Request, Failure> {
         tool_choice: tool_choice(request.tool_choice)?,
         one_call_at_most: request.parallel_tool_calls == Some(false),
         template_variables: request.chat_template_kwargs,
+        reasoning,
+        ending: Ending::NewTurn,
         image_fields: IMAGE_FIELDS,
     };
     let constraint = request
@@ -63,9 +75,19 @@ pub fn tokenize(request: proto::TokenizeRequest) -> Result<(String, Input), Fail
         tool_choice: tool_choice(request.tool_choice)?,
         one_call_at_most: false,
         template_variables: request.chat_template_kwargs,
+        reasoning: reasoning(request.enable_thinking, &request.reasoning_effort)?,
+        ending: Ending::NewTurn,
         image_fields: IMAGE_FIELDS,
     };
     Ok((request.model, input(request.prompt, chat, Vec::new())?))
+}
+
+fn reasoning(is_enabled: Option<bool>, effort: &str) -> Result<Reasoning, Failure> {
+    let reasoning = Reasoning {
+        is_enabled,
+        ..Reasoning::default()
+    };
+    reasoning.with_effort("reasoning_effort", effort)
 }
 
 /// Copies each image. As it is decoded, an image is a slice that keeps its whole request alive.

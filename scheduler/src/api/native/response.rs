@@ -26,6 +26,7 @@ pub fn event(event: Event, request: &RequestContext) -> proto::GenerateResponse 
         Event::Delta(delta) => generate_response::Event::Delta(proto::Delta {
             choice: delta.choice as u32,
             text: delta.text,
+            reasoning_content: delta.reasoning,
             token_ids: ids(&delta.tokens),
             logprobs: logprobs(&delta.tokens, request),
             tool_calls: delta.calls,
@@ -65,10 +66,12 @@ fn finish(finish: Finish) -> proto::Finish {
         choice: finish.choice as u32,
         reason: reason.into(),
         stop_string,
+        awaits_tool_results: finish.has_calls && reason != proto::FinishReason::Length,
         usage: Some(proto::Usage {
             prompt_tokens: finish.prompt.0 as u32,
             completion_tokens: finish.completion.0 as u32,
             cached_tokens: finish.cached.0 as u32,
+            reasoning_tokens: finish.reasoning.0 as u32,
         }),
         timings: Some(proto::Timings {
             queued: finish.queued.try_into().ok(),

@@ -5,15 +5,15 @@ use plimsoll_proto::{
     v1::{Message, Part, Tool, ToolCall, part::Kind},
 };
 
-use super::data_url;
 use crate::{
     api::{
         json::{Fields, Json},
+        rest::{Options, data_url},
         settings,
     },
     request::{
-        Chat, ImageFields, Input, MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS, Request,
-        ToolChoice, at_most,
+        Chat, Ending, ImageFields, Input, MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS,
+        Reasoning, Request, ToolChoice, at_most,
     },
 };
 
@@ -23,53 +23,22 @@ const NOT_IN_A_COMPLETION: [(&str, &str); 3] = [
     ("tools", "[]"),
     ("add_special_tokens", "true"),
 ];
-const NOT_IN_A_CHAT: [(&str, &str); 15] = [
+const NOT_IN_A_CHAT: [(&str, &str); 9] = [
     ("functions", "[]"),
     ("function_call", r#""none", "auto""#),
     ("audio", ""),
     ("modalities", r#"["text"], []"#),
-    ("prediction", ""),
-    ("store", "false"),
-    ("reasoning_effort", r#""none""#),
-    ("verbosity", r#""medium""#),
     ("web_search_options", ""),
     ("echo", "false"),
     ("chat_template", r#""""#),
     ("documents", "[]"),
-    ("add_generation_prompt", "true"),
     ("add_special_tokens", "false"),
-    ("continue_final_message", "false"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Endpoint {
     Text,
     Chat,
-}
-
-impl Endpoint {
-    pub fn new_response_id(self) -> String {
-        let prefix = match self {
-            Self::Text => "cmpl",
-            Self::Chat => "chatcmpl",
-        };
-        format!("{prefix}-{:032x}", rand::random::<u128>())
-    }
-}
-
-/// How a request is to be answered.
-#[derive(Default)]
-pub struct Options {
-    pub stream: bool,
-    pub include_usage: bool,
-    /// The names of fields in Plimsoll's own service, each with its name in this request.
-    names: Vec<(&'static str, String)>,
-}
-
-impl Options {
-    pub fn renamed(&self, failure: Failure) -> Failure {
-        settings::renamed(failure, &self.names)
-    }
 }
 
 pub fn read(endpoint: Endpoint, fields: &mut Fields) -> Result<(Request, Options), Failure> {
@@ -88,6 +57,8 @@ pub fn read(endpoint: Endpoint, fields: &mut Fields) -> Result<(Request, Options
         }
         Endpoint::Chat => {
             fields.refuse(&NOT_IN_A_CHAT)?;
+            fields.allow("store", "false");
+            fields.allow("verbosity", r#""medium""#);
             names.push(("logprobs", "top_logprobs".to_owned()));
             let chat = chat(fields)?;
             settings.logprobs = chat_logprobs(fields)?;
@@ -104,6 +75,7 @@ pub fn read(endpoint: Endpoint, fields: &mut Fields) -> Result<(Request, Options
             json.object()?.or_default("include_usage", Json::flag)
         })?,
         names,
+        ..Options::default()
     };
     let request = Request {
         model: fields.or_default("model", Json::text)?,
@@ -157,18 +129,42 @@ fn chat_logprobs(fields: &mut Fields) -> Result<Option<i32>, Failure> {
     }
 }
 
-fn chat(fields: &mut Fields) -> Result<Chat, Failure> {
+pub fn chat(fields: &mut Fields) -> Result<Chat, Failure> {
     Ok(Chat {
         messages: fields.need("messages", messages)?,
         tools: fields.or_default("tools", |list| list.short_list(MAX_TOOLS, tool))?,
         tool_choice: fields.or_default("tool_choice", tool_choice)?,
         one_call_at_most: fields.get("parallel_tool_calls", Json::flag)? == Some(false),
         template_variables: fields.or_default("chat_template_kwargs", Json::document)?,
+        reasoning: reasoning(fields)?,
+        ending: ending(fields)?,
         image_fields: ImageFields {
             parts: "content",
             image: "image_url",
         },
     })
+}
+
+fn reasoning(fields: &mut Fields) -> Result<Reasoning, Failure> {
+    let reasoning = Reasoning {
+        is_enabled: fields.get("enable_thinking", Json::flag)?,
+        effort: None,
+        budget: fields.or_default("thinking_token_budget", settings::thought_budget)?,
+    };
+    settings::with_effort(reasoning, fields, "reasoning_effort")
+}
+
+fn ending(fields: &mut Fields) -> Result<Ending, Failure> {
+    let continues = fields.or_default("continue_final_message", Json::flag)?;
+    match (continues, fields.get("add_generation_prompt", Json::flag)?) {
+        (true, Some(true)) => Err(Failure::invalid(
+            "continue_final_message",
+            "cannot go with `add_generation_prompt`; set one of them",
+        )),
+        (true, _) => Ok(Ending::InLastMessage),
+        (false, Some(false)) => Ok(Ending::AfterLastMessage),
+        (false, _) => Ok(Ending::NewTurn),
+    }
 }
 
 /// Stops at the message that takes the chat past its limit on parts.
@@ -194,7 +190,11 @@ fn message(json: &Json) -> Result<Message, Failure> {
         "assistant" | "tool" => fields.or_default("content", content)?,
         _ => fields.need("content", content)?,
     };
+    // Responses have the thought under both of these names.
+    let thought = fields.get("reasoning_content", Json::text)?;
+    let thought = thought.or(fields.get("reasoning", Json::text)?);
     Ok(Message {
+        reasoning_content: thought.unwrap_or_default(),
         content,
         parts,
         role,
@@ -246,8 +246,7 @@ fn image(json: &Json) -> Result<Kind, Failure> {
         fields.allow("detail", r#""auto", "high""#);
         fields.need("url", Json::text)?
     };
-    let file = data_url::read(&url).map_err(|problem| Failure::image(json.path(), problem))?;
-    Ok(Kind::Image(file.into()))
+    data_url::image(json, &url)
 }
 
 /// Reads the `function` of a tool, a call or a tool choice. No other type of those is supported.

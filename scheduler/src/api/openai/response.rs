@@ -1,20 +1,12 @@
 //! Writes OpenAI's responses, whole or as server-sent events.
 
 use std::{
-    convert::Infallible,
     io::{self, Write},
     sync::Arc,
     time::Duration,
 };
 
-use axum::{
-    body::Body,
-    http::header,
-    response::{
-        IntoResponse, Response,
-        sse::{Event, KeepAlive, Sse},
-    },
-};
+use axum::response::{Response, sse::Event};
 use futures::{StreamExt, stream};
 use plimsoll_proto::{Failure, v1::ToolCallPiece};
 use plimsoll_units::Bytes;
@@ -22,20 +14,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    error::Error,
     logprobs::{Logprobs, Offsets},
     request::Endpoint,
 };
 use crate::{
     api::{
         chunks::{Chunk, Chunks, Usage},
-        delivery::{PIECE_BYTES, deliver},
+        rest::{error::Error, reply},
     },
     stream::RequestContext,
 };
-
-/// Comments at this interval keep proxies from closing a stream that waits or prefills.
-const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 pub async fn whole(
     endpoint: Endpoint,
@@ -71,15 +59,7 @@ pub async fn whole(
         Ok((bytes, charge))
     };
     let (bytes, charge) = on_blocking_thread(write).await?;
-
-    let length = bytes.len();
-    let mut body = Body::from(bytes);
-    if length > PIECE_BYTES {
-        let source = tonic::body::Body::new(body);
-        body = Body::new(deliver(source, Some(charge), read_timeout));
-    }
-    let content_type = [(header::CONTENT_TYPE, "application/json")];
-    Ok((content_type, [(header::CONTENT_LENGTH, length)], body).into_response())
+    Ok(reply::json_bytes(bytes, charge, read_timeout))
 }
 
 /// With log-probabilities a body can be many megabytes, so it is written on another thread.
@@ -111,8 +91,7 @@ fn write_failure(error: io::Error) -> Failure {
 /// Answers with server-sent events. The last event is `[DONE]`, or else an error.
 pub fn streamed(endpoint: Endpoint, id: String, chunks: Chunks, include_usage: bool) -> Response {
     let writer = Writer::new(endpoint, id, &chunks, true);
-    // Some proxies pass no headers on until the body has begun.
-    let first_comment = (!chunks.has_started()).then(|| Event::default().comment("queued"));
+    let is_queued = !chunks.has_started();
     let source = EventSource {
         chunks,
         writer,
@@ -129,13 +108,7 @@ pub fn streamed(endpoint: Endpoint, id: String, chunks: Chunks, include_usage: b
         };
         Some((data, source))
     });
-    let events = events.map(|data| Event::default().data(data));
-    let events = stream::iter(first_comment)
-        .chain(events)
-        .map(Ok::<_, Infallible>);
-    let events = Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE));
-    // nginx must not buffer the events.
-    ([("x-accel-buffering", "no")], events).into_response()
+    reply::events(events.map(|data| Event::default().data(data)), is_queued)
 }
 
 /// What a stream of server-sent events sends next.
@@ -181,12 +154,14 @@ fn usage(usage: Usage) -> Value {
         prompt,
         cached,
         completion,
+        reasoning,
     } = usage;
     json!({
         "prompt_tokens": prompt.0,
         "completion_tokens": completion.0,
         "total_tokens": (prompt + completion).0,
         "prompt_tokens_details": {"cached_tokens": cached.0},
+        "completion_tokens_details": {"reasoning_tokens": reasoning.0},
     })
 }
 
@@ -248,7 +223,8 @@ impl Writer {
     }
 
     fn has_no_news(&self, Chunk { delta, finish }: &Chunk) -> bool {
-        let is_empty = delta.text.is_empty() && delta.calls.is_empty() && finish.is_none();
+        let has_no_words = delta.text.is_empty() && delta.reasoning.is_empty();
+        let is_empty = has_no_words && delta.calls.is_empty() && finish.is_none();
         is_empty && self.request.settings.logprobs().is_none() && self.choices[delta.choice].begun
     }
 
@@ -337,6 +313,11 @@ impl Written {
         };
         if !delta.text.is_empty() || (!self.begun && delta.calls.is_empty()) {
             message["content"] = delta.text.as_str().into();
+        }
+        if !delta.reasoning.is_empty() {
+            // Clients are divided over this field's name.
+            message["reasoning_content"] = delta.reasoning.as_str().into();
+            message["reasoning"] = delta.reasoning.as_str().into();
         }
         if !delta.calls.is_empty() {
             message["tool_calls"] = delta.calls.iter().map(|part| call(part, streams)).collect();

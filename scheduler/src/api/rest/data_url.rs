@@ -6,6 +6,9 @@ use base64::{
 };
 use percent_encoding::percent_decode_str;
 use plimsoll_images::{Header, ImageError, is_url};
+use plimsoll_proto::{Failure, v1::part::Kind};
+
+use crate::api::json::Json;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
@@ -14,8 +17,14 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_allow_trailing_bits(true),
 );
 
+/// The image in a URL, which is the value of `field` or a part of it.
+pub fn image(field: &Json, url: &str) -> Result<Kind, Failure> {
+    let file = read(url).map_err(|problem| Failure::image(field.path(), problem))?;
+    Ok(Kind::Image(file.into()))
+}
+
 /// Returns the file in a URL. An error is a phrase that follows the name of the field.
-pub fn read(url: &str) -> Result<Vec<u8>, String> {
+fn read(url: &str) -> Result<Vec<u8>, String> {
     let url = url.trim();
     if is_url(url.as_bytes()) {
         return Err(ImageError::Url.to_string());

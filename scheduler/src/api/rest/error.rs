@@ -1,4 +1,4 @@
-//! OpenAI's error body.
+//! An HTTP error, and OpenAI's body for it.
 
 use std::time::Duration;
 
@@ -11,9 +11,12 @@ use plimsoll_proto::Failure;
 use serde_json::{Value, json};
 
 pub struct Error {
-    status: StatusCode,
-    code: String,
-    message: String,
+    pub status: StatusCode,
+    pub code: String,
+    pub message: String,
+    /// The tokens of a prompt that is too long, and those of the context. Clients know this error by
+    /// a phrase in its message, which differs from API to API.
+    pub too_long: Option<(usize, usize)>,
     param: Option<String>,
     retry_after: Option<Duration>,
 }
@@ -24,6 +27,7 @@ impl Error {
             status,
             code: code.to_owned(),
             message: message.into(),
+            too_long: None,
             param: None,
             retry_after: None,
         }
@@ -35,12 +39,26 @@ impl Error {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
+        let message = match self.too_long {
+            Some((_, context)) => {
+                let phrase = format!("This model's maximum context length is {context} tokens");
+                format!("{phrase}: {}", self.message)
+            }
+            None => self.message.clone(),
+        };
         json!({"error": {
-            "message": self.message,
+            "message": message,
             "type": kind,
             "param": self.param,
             "code": self.code,
         }})
+    }
+
+    pub fn with_body(&self, body: Value) -> Response {
+        let retry_after = self
+            .retry_after
+            .map(|pause| [(header::RETRY_AFTER, pause.as_secs())]);
+        (self.status, retry_after, Json(body)).into_response()
     }
 }
 
@@ -55,7 +73,16 @@ impl From<Failure> for Error {
             Failure::ModelNotFound { .. } => Some("model".to_owned()),
             _ => None,
         };
+        let too_long = match failure {
+            Failure::ContextLengthExceeded {
+                prompt_tokens,
+                max_context_tokens,
+                ..
+            } => Some((prompt_tokens, max_context_tokens)),
+            _ => None,
+        };
         Self {
+            too_long,
             param,
             retry_after: failure.retry_after(),
             ..Self::new(status, &failure.reason().to_lowercase(), failure.message())
@@ -65,16 +92,14 @@ impl From<Failure> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let retry_after = self
-            .retry_after
-            .map(|pause| [(header::RETRY_AFTER, pause.as_secs())]);
-        (self.status, retry_after, Json(self.body())).into_response()
+        self.with_body(self.body())
     }
 }
 
 pub async fn no_such_route() -> Error {
-    let message = "there is no such route; the API has /v1/chat/completions, /v1/completions \
-                   and /v1/models, so a base URL ends in /v1";
+    let message = "there is no such route; the APIs have /v1/chat/completions, /v1/completions, \
+                   /v1/responses, /v1/messages and /v1/models, so a base URL ends in /v1 for \
+                   OpenAI's clients, and has no path for Anthropic's";
     Error::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 

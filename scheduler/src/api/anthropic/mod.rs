@@ -1,0 +1,9 @@
+//! Anthropic's Messages API.
+
+mod request;
+mod response;
+
+pub use self::{
+    request::{read, read_input},
+    response::{Writer, refusal},
+};
