@@ -204,5 +204,7 @@ def test_a_refusal_reads_the_same_on_every_api(ways, prompt, settings):
     native, http, kserve = map(
         refusal, ways, [grpc.RpcError, openai.BadRequestError, InferenceServerException]
     )
-    assert native.details() == http.body["message"] == kserve.message()
+    # OpenAI's clients know a prompt that is too long by this phrase.
+    phrase = "This model's maximum context length is 4096 tokens: "
+    assert native.details() == http.body["message"].removeprefix(phrase) == kserve.message()
     assert str(native.code()) == kserve.status() == "StatusCode.INVALID_ARGUMENT"
