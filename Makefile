@@ -163,7 +163,7 @@ llama-cpp:
 references: llama-cpp
 	python3 -m venv "$(CACHE)/references"
 	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1 \
-		torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2 \
+		sentence-transformers==6.3.0 torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2 \
 		loguru omegaconf psutil pulp pydantic rich scipy sentencepiece
 	"$(CACHE)/references/bin/pip" install --quiet --no-deps -r tests/references/requirements.txt
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
@@ -178,6 +178,7 @@ references: llama-cpp
 	"$(CACHE)/references/bin/python" tests/references/make_vision.py
 	"$(CACHE)/references/bin/python" tests/references/make_smolvlm.py
 	"$(CACHE)/references/bin/python" tests/references/make_real_models.py
+	"$(CACHE)/references/bin/python" tests/references/make_pooling.py
 
 # The Python packages with which the tests drive a server.
 clients:

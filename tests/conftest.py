@@ -1,6 +1,7 @@
 """The servers that tests share."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -8,6 +9,10 @@ import grpc
 import pytest
 import scripted
 from servers import ROOT, serving
+
+# These packages would otherwise call their makers' servers.
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 
 @pytest.fixture(scope="session")

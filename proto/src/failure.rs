@@ -30,6 +30,19 @@ pub enum Failure {
         max_context_tokens: usize,
         shortfall: Shortfall,
     },
+    /// An input to embed or to rerank is longer than the model's context.
+    #[error(
+        "{field} has {}{tokens} tokens, but the model takes {max_tokens}; shorten it, or set \
+         `truncate_prompt_tokens` to -1",
+        if *.counted { "" } else { "at least " }
+    )]
+    InputTooLong {
+        field: String,
+        tokens: usize,
+        /// False when the start of the input was enough to refuse it.
+        counted: bool,
+        max_tokens: usize,
+    },
     #[error(
         "the constraint took more work or memory than a worker allows for one; simplify it, or \
          raise --host-memory (on the CPU, --memory-limit)"
@@ -221,7 +234,7 @@ impl Failure {
         match self {
             Self::InvalidField { .. } => (Code::InvalidArgument, "INVALID_FIELD"),
             Self::InvalidImage { .. } => (Code::InvalidArgument, "INVALID_IMAGE"),
-            Self::ContextLengthExceeded { .. } => {
+            Self::ContextLengthExceeded { .. } | Self::InputTooLong { .. } => {
                 (Code::InvalidArgument, "CONTEXT_LENGTH_EXCEEDED")
             }
             Self::ConstraintTooComplex => (Code::InvalidArgument, "CONSTRAINT_TOO_COMPLEX"),
@@ -270,6 +283,13 @@ impl Failure {
                 ];
                 [tokens, bytes(*shortfall)].concat()
             }
+            Self::InputTooLong {
+                tokens, max_tokens, ..
+            } => vec![
+                ("prompt_tokens", tokens.to_string()),
+                ("max_context_tokens", max_tokens.to_string()),
+                ("max_prompt_tokens", max_tokens.to_string()),
+            ],
             Self::OutOfMemory(shortfall) => bytes(*shortfall),
             Self::ModelNotFound { served, .. } => vec![("served_models", clip(&served.join(",")))],
             Self::RateLimited {

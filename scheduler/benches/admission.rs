@@ -10,8 +10,8 @@ use std::{
 };
 
 use plimsoll::admission::{
-    Admission, Arrival, Capacity, Decision, Demand, LeaseId, ModelId, Placement, Prefixes, Report,
-    RequestId, TICK, TenantId, TenantLimits, WorkerId,
+    Admission, Arrival, ArrivalKind, Capacity, Decision, Demand, LeaseId, ModelId, Placement,
+    Prefixes, Report, RequestId, TICK, TenantId, TenantLimits, WorkerId,
 };
 use plimsoll_units::{Bytes, CacheCost, PageSize, Pages, Tokens};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -106,7 +106,7 @@ impl World {
             priority,
             demand: Demand::of_prompt(tokens),
             prefixes,
-            is_later_prompt: false,
+            kind: ArrivalKind::First,
         };
         if let Ok(request) = self.admission.enqueue(arrival, self.now) {
             self.sizes.insert(request, tokens);

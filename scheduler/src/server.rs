@@ -7,6 +7,7 @@ use axum::http::HeaderValue;
 use clap::{Args, ValueEnum};
 use plimsoll_net::{ConnectionOptions, Port, TlsOptions};
 use plimsoll_plan::options::duration;
+use plimsoll_proto::worker::v1::PoolingTask;
 use plimsoll_telemetry::traces;
 use plimsoll_units::Bytes;
 use tokio::{
@@ -360,7 +361,13 @@ async fn announce_readiness(scheduler: Arc<Scheduler>, grpc: SocketAddr, has_tls
         format!(" --grpc-addr {address}")
     };
     let mut readiness = scheduler.fleet.readiness();
-    if readiness.wait_for(|ready| *ready).await.is_ok() {
-        tracing::info!("ready; try `plimsoll chat{flag}`");
+    if readiness.wait_for(|ready| *ready).await.is_err() {
+        return;
+    }
+    let models = scheduler.fleet.catalog.models();
+    match models.first().and_then(|model| model.pooling_task()) {
+        Some(PoolingTask::Embed) => tracing::info!("ready; try a POST to /v1/embeddings"),
+        Some(PoolingTask::Rerank) => tracing::info!("ready; try a POST to /v1/rerank"),
+        _ => tracing::info!("ready; try `plimsoll chat{flag}`"),
     }
 }

@@ -1,11 +1,6 @@
 """Each client finishes a tool loop with its default settings."""
 
 import asyncio
-import os
-
-# These packages would otherwise call their makers' servers.
-os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
-os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 import agents
 import anthropic

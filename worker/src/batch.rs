@@ -26,6 +26,8 @@ pub struct Chunk<'a> {
     pub logit_rows: usize,
     /// The sequence's image tiles. Those that the chunk reaches are encoded.
     pub tiles: &'a [Tile],
+    /// The position at which the second text of a pair begins.
+    pub second_text: Option<usize>,
 }
 
 impl<'a> Chunk<'a> {
@@ -58,6 +60,7 @@ pub struct Span {
     pub state_source: Vec<PageId>,
     pub state_target: Vec<PageId>,
     pub has_long_rope: bool,
+    pub second_text: Option<usize>,
 }
 
 impl Span {
@@ -144,6 +147,17 @@ impl Batch {
         })
     }
 
+    /// For each token, 1 if it is in a pair's second text, and otherwise 0.
+    pub fn token_types(&self) -> Vec<i32> {
+        let mut types = Vec::new();
+        for span in &self.spans {
+            let second_text = span.second_text.unwrap_or(usize::MAX);
+            let positions = span.start..span.context();
+            types.extend(positions.map(|position| i32::from(position >= second_text)));
+        }
+        types
+    }
+
     pub fn tokens(&self) -> usize {
         self.spans.last().map_or(0, |span| span.rows.end)
     }
@@ -165,6 +179,7 @@ fn spans(chunks: &[Chunk], group: usize, layers_per_cell: usize) -> Result<Vec<S
             state_source: chunk.state.source.to_vec(),
             state_target: chunk.state.target.to_vec(),
             has_long_rope: chunk.has_long_rope,
+            second_text: chunk.second_text,
         });
     }
     Ok(spans)

@@ -51,7 +51,7 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         );
     }
     let for_any_grammar = plan.token_trie + LEAST_USEFUL_GRAMMAR_MEMORY;
-    if plan.grammars < for_any_grammar {
+    if model.pooler.is_none() && plan.grammars < for_any_grammar {
         tracing::warn!(
             "structured output and forced tool calls may be refused, because grammars have {} of \
              host memory and need {for_any_grammar} with this vocabulary; raise --host-memory, or \

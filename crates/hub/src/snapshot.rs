@@ -7,7 +7,7 @@ use std::{
 
 use plimsoll_model::{
     ModelError,
-    config::QUANTIZATION_FILES,
+    config::{QUANTIZATION_FILES, sentence_transformers},
     gguf::{Choices, Variant},
     headers::Headers,
     preprocessor, text, weight_files,
@@ -218,6 +218,11 @@ fn small_files(listing: &Listing, weights_entry: &str, wanted: Files) -> Vec<Str
         names.extend(preprocessor::FILES);
         if weights_entry.ends_with(".json") {
             names.push(weights_entry);
+        }
+    }
+    for name in sentence_transformers::files_among(&listing.files) {
+        if !names.contains(&name) {
+            names.push(name);
         }
     }
     names.retain(|name| listing.files.iter().any(|file| file == name));

@@ -26,6 +26,8 @@ struct Args {
   Number* out;
   u32 rows, width;
   float eps;
+  // If this flag is set, the norm's result also becomes the stream, as it does in an encoder.
+  u32 replaces_stream;
 };
 
 DEVICE float update_scale(const Update& update, u64 start, u32 width) {
@@ -66,12 +68,19 @@ KERNEL void add_norm(const Args args) {
   }
   // The barrier in this sum also lets each thread see the columns that the others have written.
   const float scale = inverse_rms(squares, args.width, args.eps, 1);
+  const auto normalised = [&](u32 column) {
+    if (!args.weight) return hidden[column];
+    return (hidden[column] - mean) * scale * args.weight[column] +
+           (args.bias ? args.bias[column] : 0.0f);
+  };
 
   Number* out = args.out + u64(blockIdx.x) * args.width;
   for (u32 pair = 2 * threadIdx.x; pair < args.width; pair += 2 * THREADS)
-    store_arranged(args.arrangement, out, args.width, pair, [&](u32 column) {
-      if (!args.weight) return hidden[column];
-      return (hidden[column] - mean) * scale * args.weight[column] +
-             (args.bias ? args.bias[column] : 0.0f);
-    });
+    store_arranged(args.arrangement, out, args.width, pair, normalised);
+  if (!args.replaces_stream) return;
+
+  // No thread may write to the stream while another still reads it for the output.
+  __syncthreads();
+  for (u32 column = threadIdx.x; column < args.width; column += THREADS)
+    hidden[column] = normalised(column);
 }

@@ -17,6 +17,9 @@ struct Task {
   // The partial results of token i go to split + i × splits. If `splits` is 0, the task covers the
   // whole context.
   u32 split, splits;
+  // Every query attends to at least this many tokens. In an encoder that is the sequence's length,
+  // and in a decoder it is 0.
+  u32 always_seen;
 };
 
 struct Args {
@@ -51,10 +54,17 @@ constexpr bool kKeepsQueries = HEAD_DIM <= 128;
 // exp(NaN).
 constexpr float kNoScore = -1e30f;
 
+// The position after the latest that a token attends to. The sequence's first token in the step is
+// token 0.
+DEVICE u32 end_of_seen(const Task& task, u32 token) {
+  return max(task.position + token + 1, task.always_seen);
+}
+
 // One of the two queries of a lane, which are rows q and q + 8 of the tensor cores' tile, and its
 // running softmax.
 struct Query {
   bool exists;
+  // `position` is that of the latest key that the query attends to.
   u32 row, head, position;
   const Number* channels;
   float max = kNoScore;
@@ -67,7 +77,7 @@ struct Query {
     exists = index < task.queries;
     row = task.row + query / group;
     head = blockIdx.y * group + query % group;
-    position = task.position + query / group;
+    position = end_of_seen(task, query / group) - 1;
     channels = args.qkv + (u64(row) * args.row_heads + head) * HEAD_DIM;
   }
 
@@ -183,8 +193,8 @@ KERNEL void attention(const Args args) {
   }
 
   const u32 group = args.query_heads / args.kv_heads;
-  const u32 shortest_context = task.position + task.first_query / group + 1;
-  const u32 longest_context = task.position + (task.first_query + task.queries - 1) / group + 1;
+  const u32 shortest_context = end_of_seen(task, task.first_query / group);
+  const u32 longest_context = end_of_seen(task, (task.first_query + task.queries - 1) / group);
   const u32 first_seen =
       args.window != 0 && shortest_context > args.window ? shortest_context - args.window : 0;
   const u32 first_page = max(task.first_page, first_seen / kPageTokens);

@@ -1,7 +1,10 @@
-// Looks up the embedding of each token, or of each position, and writes the residual stream.
+// Looks up the embedding of each token, position or token type, and writes the residual stream.
 #include "arrangement.cuh"
 #include "decoders.cuh"
 #include "step.cuh"
+
+// What a table has a row for. The rows for tokens start the stream, and the others are added to it.
+enum class TableIndex : u32 { kToken, kPosition, kTokenType };
 
 struct Args {
   Matrix table;
@@ -11,13 +14,13 @@ struct Args {
   float* residual;
   float multiplier;
   u32 tokens;
-  // If this flag is set, the table is indexed by position, and its rows are added to the stream.
-  u32 is_for_positions;
+  TableIndex index;
 };
 
 DEVICE u32 index_in_table(const Args& args) {
   const Row row = args.rows[blockIdx.x];
-  if (args.is_for_positions) return row.position;
+  if (args.index == TableIndex::kPosition) return row.position;
+  if (args.index == TableIndex::kTokenType) return row.token_type;
   return row.token & kFromLastStep ? args.results[row.token & ~kFromLastStep].token : row.token;
 }
 
@@ -45,7 +48,7 @@ KERNEL void embed(const Args args) {
   const u32 column = own_column_pair();
   const u32 width = args.table.columns;
   if (column >= width) return;
-  // No sequence passes the end of a table of positions, but the start-up probe may.
+  // The start-up probe may pass the end of a table of positions, and RoBERTa has one token type.
   const u32 packed = load_pair(args.table, min(index_in_table(args), args.table.rows - 1), column);
   float pair[2] = {to_float({u16(packed)}), to_float({u16(packed >> 16)})};
   // The table's columns were scaled and then rotated, so the two are undone in the other order.
@@ -57,6 +60,6 @@ KERNEL void embed(const Args args) {
     if (column + i >= width) break;
     if (args.arrangement.factors) pair[i] *= args.arrangement.factors[column + i];
     pair[i] *= args.multiplier;
-    out[column + i] = args.is_for_positions ? out[column + i] + pair[i] : pair[i];
+    out[column + i] = args.index == TableIndex::kToken ? pair[i] : out[column + i] + pair[i];
   }
 }

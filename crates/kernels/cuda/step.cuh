@@ -20,6 +20,8 @@ struct Row {
   u32 sequence;
   // 1 if the sequence takes LongRoPE's long frequencies, and otherwise 0.
   u32 rope_table;
+  // 1 for a token of a pair's second text, and otherwise 0.
+  u32 token_type;
 };
 
 struct SampleResult {

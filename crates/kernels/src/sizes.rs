@@ -40,9 +40,9 @@ pub fn unpacked_block_rows(padded_columns: usize) -> usize {
 }
 
 /// The sizes of the kernels' records, in 32-bit words. Each record's definition asserts its size.
-pub const ROW_WORDS: usize = 7;
+pub const ROW_WORDS: usize = 8;
 pub const RUN_WORDS: usize = 4;
-pub const TASK_WORDS: usize = 9;
+pub const TASK_WORDS: usize = 10;
 pub const REQUEST_WORDS: usize = 11;
 pub const EDIT_WORDS: usize = 3;
 pub const RESULT_WORDS: usize = 43;

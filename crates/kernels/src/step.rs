@@ -58,6 +58,8 @@ pub struct Row {
     pub sequence: u32,
     /// 1 if the sequence takes LongRoPE's long frequencies, and otherwise 0.
     pub rope_table: u32,
+    /// 1 for a token of a pair's second text, and otherwise 0.
+    pub token_type: u32,
 }
 record!(Row, ROW_WORDS);
 
@@ -93,8 +95,17 @@ pub struct Task {
     pub end_page: u32,
     pub split: u32,
     pub splits: u32,
+    pub always_seen: u32,
 }
 record!(Task, TASK_WORDS);
+
+impl Task {
+    /// The position after the latest that a token attends to. The sequence's first token in the
+    /// step is token 0.
+    pub(crate) fn end_of_seen(&self, token: usize) -> usize {
+        (self.position as usize + token + 1).max(self.always_seen as usize)
+    }
+}
 
 /// How to sample one row of logits. `cuda/sample.cu` explains the fields.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -146,6 +157,7 @@ impl Row {
         splits: 0,
         sequence: 0,
         rope_table: 0,
+        token_type: 0,
     };
 }
 
@@ -211,6 +223,10 @@ pub struct Sequence<'a> {
     /// The sequence's block table, from that page to the page of its last token.
     pub pages: Vec<u32>,
     pub has_long_rope: bool,
+    /// Whether each token attends to the later ones too.
+    pub is_bidirectional: bool,
+    /// The position at which the second text of a pair begins.
+    pub second_text: Option<usize>,
 }
 
 /// A step, in the layout that the attention kernels read.
@@ -245,6 +261,7 @@ impl AttentionMetadata {
             for (&token, position) in sequence.tokens.iter().zip(sequence.start..) {
                 let page = sequence.pages[position / PAGE_TOKENS - sequence.first_page];
                 let offset_in_page = (position % PAGE_TOKENS) as u32;
+                let is_in_second_text = sequence.second_text.is_some_and(|at| at <= position);
                 metadata.rows.push(Row {
                     token,
                     position: position as u32,
@@ -253,6 +270,7 @@ impl AttentionMetadata {
                     splits: splits as u32,
                     sequence: index as u32,
                     rope_table: sequence.has_long_rope.into(),
+                    token_type: is_in_second_text.into(),
                 });
                 first_split += splits;
             }
@@ -263,11 +281,16 @@ impl AttentionMetadata {
 
     fn add_tasks(&mut self, sequence: &Sequence, group: usize, first_split: usize, splits: usize) {
         let all_queries = sequence.tokens.len() * group;
+        let always_seen = if sequence.is_bidirectional {
+            sequence.start + sequence.tokens.len()
+        } else {
+            0
+        };
         for first_query in (0..all_queries).step_by(TASK_QUERIES) {
             let queries = TASK_QUERIES.min(all_queries - first_query);
             let last_position = sequence.start + (first_query + queries - 1) / group;
             let first_page = sequence.first_page;
-            let pages = last_position / PAGE_TOKENS + 1 - first_page;
+            let pages = always_seen.max(last_position + 1).div_ceil(PAGE_TOKENS) - first_page;
             let whole = Task {
                 row: self.rows.len() as u32,
                 position: sequence.start as u32,
@@ -278,6 +301,7 @@ impl AttentionMetadata {
                 end_page: (first_page + pages) as u32,
                 split: 0,
                 splits: splits as u32,
+                always_seen: always_seen as u32,
             };
             if splits == 0 {
                 self.tasks.push(whole);
@@ -322,6 +346,8 @@ mod tests {
                 first_page: 0,
                 pages: vec![0; 1024],
                 has_long_rope: false,
+                is_bidirectional: false,
+                second_text: None,
             };
             assert_eq!(
                 AttentionMetadata::new(&[sequence], 4, 512).rows[0].splits,

@@ -81,6 +81,7 @@ fn norm_kinds() -> impl Strategy<Value = NormKind> {
         &[
             NormKind::Rms,
             NormKind::Layer,
+            NormKind::PostLayer,
             NormKind::Identity,
             NormKind::None,
         ][..],
@@ -129,13 +130,23 @@ fn heads() -> impl Strategy<Value = Heads> {
     let dim = select(&[8, 24, 64, 128, 136][..]);
     let window = option::of(1..150_usize);
     let soft_cap = option::of(1.0..30.0_f32);
-    let settings = (1..3_usize, group, dim, window, soft_cap, any::<bool>());
-    settings.prop_map(|(kv, group, dim, window, soft_cap, has_gates)| Heads {
+    let settings = (
+        1..3_usize,
+        group,
+        dim,
         window,
         soft_cap,
-        has_gates,
-        ..Heads::new(kv * group, kv, dim)
-    })
+        any::<(bool, bool)>(),
+    );
+    settings.prop_map(
+        |(kv, group, dim, window, soft_cap, (has_gates, looks_ahead))| Heads {
+            window,
+            soft_cap,
+            has_gates,
+            is_bidirectional: looks_ahead && window.is_none(),
+            ..Heads::new(kv * group, kv, dim)
+        },
+    )
 }
 
 fn assert_matches(variant: KernelVariant, case: impl Case) {

@@ -2,17 +2,21 @@
 //! a file or from a config's reader, is brought to one spelling before it is compared.
 
 /// Where a model, or a part of one, lies inside another.
-const WRAPPERS: [&str; 6] = [
+const WRAPPERS: [&str; 8] = [
     "model.",
     "transformer.",
     "language_model.",
     "text_model.",
     "vision_tower.",
     "vision_model.",
+    "bert.",
+    "roberta.",
 ];
 
-/// Published mixtures of experts have the first of each pair, and `transformers` 5 has the second.
-const EXPERT_RENAMES: [(&str, &str); 8] = [
+/// Published checkpoints have the first of each pair, and `transformers` 5 has the second.
+const RENAMES: [(&str, &str); 10] = [
+    ("LayerNorm.gamma", "LayerNorm.weight"),
+    ("LayerNorm.beta", "LayerNorm.bias"),
     (".block_sparse_moe.", ".mlp."),
     (".mlp.router.layer.", ".mlp.gate."),
     (".mlp.router.", ".mlp.gate."),
@@ -25,7 +29,7 @@ const EXPERT_RENAMES: [(&str, &str); 8] = [
 
 pub(crate) fn canonical(name: &str) -> String {
     let mut name = without_wrappers(name).last().unwrap_or(name).to_owned();
-    for (old, new) in EXPERT_RENAMES {
+    for (old, new) in RENAMES {
         if name.contains(old) {
             name = name.replace(old, new);
         }

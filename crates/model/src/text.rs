@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 pub use crate::generation::{Defaults, REPETITION_PENALTIES};
 use crate::{
     ModelError,
-    files::{read_json, read_text},
+    config::sentence_transformers::{MODEL_SETTINGS, TRANSFORMER_SETTINGS},
+    files::{JsonFile, read_json, read_text},
     gguf::{self, Gguf},
     preprocessor, python_json,
-    tokenizer::Amendments,
+    tokenizer::{Amendments, lower_case},
 };
 
 /// The files read here, besides `config.json`.
@@ -35,6 +36,17 @@ pub struct TextFiles {
     /// `bos_token` and its like, which templates use as variables.
     pub special_tokens: BTreeMap<String, String>,
     pub defaults: Defaults,
+    pub prompts: Prompts,
+}
+
+/// What sentence-transformers may put before an embedder's input, such as "query: ".
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Prompts {
+    #[serde(rename = "prompts")]
+    pub by_name: BTreeMap<String, String>,
+    #[serde(rename = "default_prompt_name")]
+    pub default_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -81,6 +93,10 @@ impl TextFiles {
         let amendments: Amendments =
             read_json(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
         amendments.apply(&mut tokenizer, model_type);
+        let transformer = JsonFile::read_or_empty(&folder.join(TRANSFORMER_SETTINGS))?;
+        if transformer.get("do_lower_case")? == Some(true) {
+            lower_case(&mut tokenizer);
+        }
         let tokenizer_json = Value::Object(tokenizer).to_string();
 
         let keys = |name: &str| {
@@ -123,6 +139,7 @@ impl TextFiles {
             tool_template,
             special_tokens,
             defaults,
+            prompts: read_json(&folder.join(MODEL_SETTINGS))?.unwrap_or_default(),
         })
     }
 }

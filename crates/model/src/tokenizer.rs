@@ -79,3 +79,11 @@ impl Amendments {
         added.sort_by_key(|token| token["id"].as_u64());
     }
 }
+
+/// Makes a tokenizer put its text in lower case before all else.
+pub(crate) fn lower_case(tokenizer: &mut Map<String, Value>) {
+    let mut normalizers = vec![json!({"type": "Lowercase"})];
+    normalizers.extend(tokenizer.remove("normalizer").filter(Value::is_object));
+    let sequence = json!({"type": "Sequence", "normalizers": normalizers});
+    tokenizer.insert("normalizer".to_owned(), sequence);
+}

@@ -71,18 +71,19 @@ pub fn shards(folder: &Path, entry: &str) -> Result<BTreeSet<String>, ModelError
     let Index { weight_map } =
         read_json(&path)?.ok_or_else(|| ModelError::file(&path, "no such file"))?;
     let shards: BTreeSet<String> = weight_map.into_values().collect();
-    let inside = |name: &str| {
-        Path::new(name)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    };
-    match shards.iter().find(|name| !inside(name)) {
+    match shards.iter().find(|name| !is_inside(name)) {
         Some(name) => Err(ModelError::file(
             &path,
             format_args!("shard {name:?} lies outside the model's folder"),
         )),
         None => Ok(shards),
     }
+}
+
+/// Whether a path that one of a model's files names stays within the model's folder.
+pub(crate) fn is_inside(path: &str) -> bool {
+    let mut parts = Path::new(path).components();
+    parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 /// Explains a model that has these files but no weights that Plimsoll reads.

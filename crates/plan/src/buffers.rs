@@ -100,8 +100,8 @@ impl Buffers {
         };
         let per_layer = model.per_layer_embeddings.as_ref();
         let per_layer_width = per_layer.map_or(0, |embeddings| embeddings.table.inputs);
-        let sampler_scratch = F32 * model.vocab_size * step.sequences.min(SAMPLER_BLOCKS);
-        let logits = number * model.vocab_size * step.sequences;
+        let sampler_scratch = F32 * model.num_logits() * step.sequences.min(SAMPLER_BLOCKS);
+        let logits = number * model.num_logits() * step.sequences;
         Self {
             residual: F32 * model.hidden_size * tokens,
             input: (number * widest_input * tokens).max(sampler_scratch),
@@ -242,7 +242,7 @@ fn unpacked_weights(model: &ResolvedModel, step: StepLimits) -> usize {
             (UNPACKED_WEIGHTS_PER_TOKEN * step.tokens.0 / linear.inputs).clamp(1, linear.outputs());
         rows.next_multiple_of(KERNEL_TILE_ROWS) * linear.inputs
     };
-    let linears = model.dense_linears().chain([model.output_matrix()]);
+    let linears = model.dense_linears().chain(model.output_matrix());
     linears
         .filter(|linear| linear.is_packed())
         .map(piece)
@@ -259,12 +259,12 @@ fn packet_words(model: &ResolvedModel, target: &Target, step: StepLimits) -> usi
         prefill_tasks + decode_task_capacity(query_group, sequences, split_capacity(sequences));
     // A sequence's block tables and the pages of its state are the pages that it holds.
     let page_lists = groups.cost().pages_for(target.wanted_context(model)).0;
-    let mask = model.vocab_size.div_ceil(32);
+    let mask = model.num_logits().div_ceil(32);
     // The 1 is the index of the sequence's logit row in the residual stream.
     let sampling = 1 + REQUEST_WORDS + mask + EDIT_WORDS * USUAL_EDITS;
     let per_sequence = RUN_WORDS + page_lists + sampling;
     // One sequence may edit every logit.
-    let most_edits = EDIT_WORDS * model.vocab_size;
+    let most_edits = EDIT_WORDS * model.num_logits();
     let per_group = ROW_WORDS * tokens.0 + TASK_WORDS * tasks;
     per_group * groups.num_groups() + per_sequence * sequences + most_edits
 }

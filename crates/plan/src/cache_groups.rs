@@ -4,6 +4,9 @@
 //! narrower ones. Layers that cache alike form groups of the same number of cells, so all pages have
 //! one size and come from one pool. A model with 24 sliding-window layers and 8 full ones has four
 //! groups of 8. Recurrent state is cut up to lie in the cells of pages from the same pool.
+//!
+//! An encoder needs a layer's keys and values only while that layer runs, so its layers take turns
+//! in a page of one cell.
 
 use plimsoll_model::{
     Dtype,
@@ -33,6 +36,7 @@ pub struct CacheGroup {
     /// The query heads that share one KV head.
     pub query_group: usize,
     pub layers_per_cell: usize,
+    pub is_bidirectional: bool,
 }
 
 /// How the [rows](DeltaHeads::state_rows) of recurrent state lie in pages.
@@ -92,6 +96,7 @@ impl CacheGroups {
             spec: heads.cache_spec(),
             query_group: heads.group(),
             layers_per_cell: cell_numbers / layer_numbers(heads.kv_width()),
+            is_bidirectional: heads.is_bidirectional,
         };
         let with_own_kv = model.attentions().filter(|layer| layer.heads.has_own_kv);
         let kinds: Vec<_> = with_own_kv.map(|layer| group_of(layer.heads)).collect();
@@ -140,6 +145,7 @@ impl CacheGroups {
             spec: CacheSpec::Full,
             query_group: 1,
             layers_per_cell: 1,
+            is_bidirectional: false,
         };
         let stage = StageSlots {
             device: StageDevice::Main,
@@ -174,6 +180,10 @@ impl CacheGroups {
                 });
                 continue;
             };
+            if attention.heads.is_bidirectional {
+                slots.push(CacheSlot::default());
+                continue;
+            }
             if let Some(source) = attention.kv_source {
                 // No placement puts a layer on another device than the cache that it reads.
                 slots.push(slots[source - first_layer]);

@@ -10,7 +10,7 @@ use plimsoll_model::{
     ResolvedModel,
     config::{
         Activation, Attention, Experts, FeedForward, GatedDeltaNet, Heads, Layer, Linear, Mixer,
-        Mlp, Norm, PerLayerEmbeddings, Vision, distinct_ropes,
+        Mlp, Norm, PerLayerEmbeddings, PoolingMode, Vision, distinct_ropes,
     },
 };
 use plimsoll_units::Bytes;
@@ -23,7 +23,7 @@ const SMALL_TENSORS: Bytes = Bytes(32 << 10);
 /// The most that the tensors of one step take at any moment, once its tiles are encoded.
 pub fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> Bytes {
     let hidden = model.hidden_size;
-    let vocab_size = model.vocab_size;
+    let vocab_size = model.num_logits();
     let tokens = step.tokens.0;
     let rows = step.sequences;
     let number = target.activation_size();
@@ -36,10 +36,15 @@ pub fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> By
         .iter()
         .map(|layer| layer_peak(layer, model, target, tokens, &scores));
     let layers = layers.max().unwrap_or_default();
-    let final_norm = (F32 * 2 + converted(target)) * hidden * rows;
-    let logits = number * (hidden + vocab_size) * rows
-        + weights::matmul_scratch(model.output_matrix(), model, target, rows);
-    let largest_part = lookup.max(norm).max(layers).max(final_norm).max(logits);
+    let head = match model.output_matrix() {
+        Some(lm_head) => {
+            let final_norm = (F32 * 2 + converted(target)) * hidden * rows;
+            let logits = number * (hidden + vocab_size) * rows;
+            final_norm.max(logits + weights::matmul_scratch(lm_head, model, target, rows))
+        }
+        None => number * hidden * tokens + pooler_workspace(model, target, step),
+    };
+    let largest_part = lookup.max(norm).max(layers).max(head);
 
     // Each pair of a head's channels has one cosine and two signed sines.
     let ropes = distinct_ropes(&model.layers);
@@ -64,6 +69,24 @@ pub fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> By
 
     let indices = Bytes(24) * tokens + Bytes(72) * rows + SMALL_TENSORS;
     indices * CacheGroups::of_whole(model, target.dtype).num_groups() + forward.max(sampling)
+}
+
+/// What pooling takes beyond the hidden rows of a step. It is 0 for a model that generates.
+pub(crate) fn pooler_workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> Bytes {
+    let Some(pooler) = &model.pooler else {
+        return Bytes(0);
+    };
+    let row = F32 * model.hidden_size;
+    let rows_in_f32 = match pooler.mode {
+        PoolingMode::Mean | PoolingMode::Max => row * step.tokens.0,
+        PoolingMode::Cls | PoolingMode::LastToken => Bytes(0),
+    };
+    let matmuls = pooler
+        .linears()
+        .map(|linear| matmul_peak(linear, model, target, step.sequences));
+    // Each input has its pooled row, which is rounded up if it is a tensor of its own, and a copy.
+    let pooled = (row * 2 + Bytes(512)) * step.sequences;
+    SMALL_TENSORS + rows_in_f32 + pooled + matmuls.max().unwrap_or_default()
 }
 
 /// The most that tensors take while one tile of an image is encoded. It is 0 for a model without a

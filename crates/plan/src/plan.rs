@@ -99,7 +99,9 @@ impl MemoryPlan {
         if !plan.fits() {
             return None;
         }
-        plan.grammars = plan.affordable_grammar_memory();
+        if model.pooler.is_none() {
+            plan.grammars = plan.affordable_grammar_memory();
+        }
         let least_pages = plan.pages;
         let wanted = target.wanted_context(model);
         let wanted_pages = plan.cache_cost.pages_for(wanted);
@@ -167,8 +169,8 @@ impl MemoryPlan {
     /// All the parts together, or the peak of loading if that is higher.
     pub fn total(&self) -> Bytes {
         let running = self.fixed() + self.workspace() + self.kv_cache() + self.spare();
-        self.memory.overhead
-            + running.max(self.loading + self.margin + self.if_on_cpu(LEAST_GRAMMAR_MEMORY))
+        let whole_margin = self.margin + self.if_on_cpu(self.grammars.min(LEAST_GRAMMAR_MEMORY));
+        self.memory.overhead + running.max(self.loading + whole_margin)
     }
 
     pub fn offloaded_layers(&self) -> usize {
@@ -302,11 +304,11 @@ impl MemoryPlan {
             Bytes(0)
         };
         let margin = LEAST_MARGIN + weights / 100;
-        let grammars_on_device = if target.on_gpu() {
-            Bytes(0)
-        } else {
-            LEAST_GRAMMAR_MEMORY
+        let grammars = match model.pooler {
+            Some(_) => Bytes(0),
+            None => LEAST_GRAMMAR_MEMORY,
         };
+        let grammars_on_device = if target.on_gpu() { Bytes(0) } else { grammars };
         let host_budget = target.host_budget(memory);
         Self {
             memory,
@@ -326,8 +328,8 @@ impl MemoryPlan {
             steps: steps.split_off(steps.len() - 1),
             loading: weights + weights::staging(model, target),
             images: target.images(model, memory),
-            grammars: LEAST_GRAMMAR_MEMORY,
-            token_trie: TRIE_BYTES_PER_TOKEN * model.vocab_size,
+            grammars,
+            token_trie: TRIE_BYTES_PER_TOKEN * model.num_logits(),
             host_budget,
             has_host_flag: target.host_memory == Some(host_budget),
             on_gpu: target.on_gpu(),
@@ -430,7 +432,13 @@ impl MemoryPlan {
 pub fn kv_bytes_per_token(model: &ModelSpec, dtype: Dtype) -> Bytes {
     let heads = model.attentions().map(|attention| attention.heads);
     let growing = heads.filter(|heads| heads.cache_spec() == CacheSpec::Full);
-    growing.map(|heads| bytes_per_token(heads, dtype)).sum()
+    let of_layers = growing.map(|heads| bytes_per_token(heads, dtype));
+    if model.is_encoder() {
+        // The layers take turns in the same memory.
+        of_layers.max().unwrap_or_default()
+    } else {
+        of_layers.sum()
+    }
 }
 
 /// The most that one sequence holds of the KV cache in the other layers: their sliding windows, and

@@ -60,7 +60,7 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
         measured,
         ..
     } = *planner;
-    let sizes = sizes(target, placement);
+    let sizes = sizes(model, target, placement);
     let may_fit = |step: &StepLimits| {
         measured
             .too_long
@@ -74,8 +74,9 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
     sizes[largest..].iter().map(planned).collect()
 }
 
-/// The flags replace the largest of the usual sizes, and bound the others.
-fn sizes(target: &Target, placement: &Placement) -> Vec<StepLimits> {
+/// The flags replace the largest of the usual sizes, and bound the others. An encoder cannot compute
+/// an input in chunks, so each of its steps holds the longest one.
+fn sizes(model: &ResolvedModel, target: &Target, placement: &Placement) -> Vec<StepLimits> {
     let usual: &[_] = if !target.on_gpu() {
         &CPU_STEPS
     } else if placement.offloaded_layers() > 0 {
@@ -90,8 +91,13 @@ fn sizes(target: &Target, placement: &Placement) -> Vec<StepLimits> {
     let tokens = target
         .max_step_tokens
         .map_or(usual_tokens.max(sequences), |tokens| tokens.0);
+    let least_tokens = if model.is_encoder() {
+        target.wanted_context(model)
+    } else {
+        Tokens(1)
+    };
     let bounded = |(own_tokens, own_sequences): (usize, usize)| StepLimits {
-        tokens: Tokens(own_tokens.min(tokens)),
+        tokens: Tokens(own_tokens.min(tokens)).max(least_tokens),
         sequences: own_sequences.min(sequences).min(tokens),
     };
     let mut sizes: Vec<_> = [(tokens, sequences)]
@@ -116,5 +122,6 @@ fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> Bytes 
     } else {
         Bytes(0)
     };
-    Buffers::new(model, target, step).total() + temporaries.max(tile)
+    let pooler = peaks::pooler_workspace(model, target, step);
+    Buffers::new(model, target, step).total() + temporaries.max(tile).max(pooler)
 }

@@ -113,11 +113,17 @@ impl Target {
                 "a context of 1 token has no room for both a prompt and an answer".to_owned(),
             );
         }
+        let max_step_tokens = options.max_num_batched_tokens;
+        let max_step_tokens = max_step_tokens.map(|tokens| Tokens(tokens.into()));
         if let Some(context) = context {
             let in_cache = kv_cache.map(|tokens| longest_context_in(tokens, model));
             for (bound, owner) in [
                 (Some(model.max_positions), "the model allows"),
                 (in_cache, "--kv-cache-tokens holds"),
+                (
+                    max_step_tokens.filter(|_| model.is_encoder()),
+                    "an encoder takes an input in one step, and --max-num-batched-tokens is",
+                ),
             ] {
                 if let Some(bound) = bound.filter(|bound| *bound < context) {
                     return Err(format!("--context is {context}, but {owner} {bound}"));
@@ -157,9 +163,7 @@ impl Target {
             context,
             disabled_kernels: options.disable_kernels.unwrap_or_default(),
             max_sequences: options.max_num_seqs.map(usize::from),
-            max_step_tokens: options
-                .max_num_batched_tokens
-                .map(|tokens| Tokens(tokens.into())),
+            max_step_tokens,
             host_memory: options.host_memory,
             image_memory: options.image_memory,
         })
@@ -201,9 +205,14 @@ impl Target {
     }
 
     /// The context that the flags ask for, or else `default`, but no more than the model allows.
+    /// An encoder's context decides the size of its steps, so memory never shortens it.
     pub(crate) fn context_or(&self, default: Tokens, model: &ResolvedModel) -> Tokens {
         let in_cache = || Some(longest_context_in(self.kv_cache?, model));
         let asked = self.context.or_else(in_cache);
+        if model.is_encoder() {
+            let bounds = asked.into_iter().chain(self.max_step_tokens);
+            return bounds.fold(model.max_positions, Tokens::min);
+        }
         asked.unwrap_or(default).min(model.max_positions)
     }
 
@@ -243,6 +252,7 @@ impl Target {
             KernelGroup::Sample,
         ];
         groups.into_iter().all(|group| self.runs(group))
+            && model.pooler.is_none()
             && placement.offloaded_layers() == 0
             && !needs_libtorch(model, self)
     }

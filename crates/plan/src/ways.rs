@@ -84,6 +84,9 @@ impl Planner<'_> {
 
     /// The target with the longest context and KV cache that fit, and the flags that ask for it.
     fn shorter_context(&self) -> Option<(String, Target)> {
+        if self.model.is_encoder() {
+            return self.shorter_inputs();
+        }
         let target = self.target;
         let leanest = MemoryPlan::leanest(self, &self.whole());
         let largest_cache = leanest.largest_possible_cache();
@@ -110,6 +113,26 @@ impl Planner<'_> {
             ..target.clone()
         };
         Some((flags.join(" "), shorter))
+    }
+
+    /// An encoder's workspace grows with its context too, so the context is halved until it fits.
+    fn shorter_inputs(&self) -> Option<(String, Target)> {
+        let mut context = self.target.wanted_context(self.model) / 2;
+        while context > Tokens(1) {
+            let target = Target {
+                context: Some(context),
+                ..self.target.clone()
+            };
+            let planner = Planner {
+                target: &target,
+                ..*self
+            };
+            if MemoryPlan::fitting(&planner, &self.whole()).is_some() {
+                return Some((format!("--context {}", context.0), target));
+            }
+            context = context / 2;
+        }
+        None
     }
 }
 

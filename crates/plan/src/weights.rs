@@ -7,7 +7,9 @@ use plimsoll_kernels::sizes::{
 };
 use plimsoll_model::{
     ResolvedModel,
-    config::{BlockScheme, Encoding, Experts, Linear, Module, QuantScheme, Stored, Values, Vector},
+    config::{
+        BlockScheme, Encoding, Experts, Linear, Module, Pooler, QuantScheme, Stored, Values, Vector,
+    },
     format::{ColumnTransform, Format},
 };
 use plimsoll_units::Bytes;
@@ -54,7 +56,7 @@ pub fn on_device(
     }
     if device == placement.embedding_device(model) {
         parts.push(table(&model.embed_tokens));
-        parts.extend(model.embed_positions.as_ref().map(table));
+        parts.extend(model.added_tables().map(table));
         if let Some(embeddings) = &model.per_layer_embeddings {
             parts.push(matrix(&embeddings.projection));
             parts.extend(embeddings.norm.vectors().map(vector));
@@ -68,6 +70,8 @@ pub fn on_device(
         if !model.tied_embeddings {
             parts.push(matrix(&model.lm_head));
         }
+        let of_pooler = model.pooler.iter().flat_map(Pooler::linears);
+        parts.extend(of_pooler.map(|linear| size_for(linear, MatrixKernel::Backend)));
         if let Some(vision) = &model.vision {
             parts.extend(
                 vision

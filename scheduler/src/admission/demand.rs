@@ -8,6 +8,8 @@ pub struct Demand {
     pub tokens: Tokens,
     /// The context that the worker must guarantee.
     pub context: Tokens,
+    /// Whether the request needs a place for its next token. An input that is pooled has none.
+    pub generates: bool,
     /// How many of the first tokens can share their pages with another sequence.
     pub shared: Tokens,
     /// The length of that sequence, or 0 if it is not known to go on after the shared tokens.
@@ -31,6 +33,7 @@ impl Demand {
         Self {
             tokens,
             context: tokens + Tokens(1),
+            generates: true,
             shared: tokens.saturating_sub(Tokens(1)),
             holder_length: Tokens(0),
             min_pages: Pages(0),
@@ -38,6 +41,16 @@ impl Demand {
             shares_images: true,
             weights_fingerprint: None,
             suspect: false,
+        }
+    }
+
+    /// An input to embed or to rerank is booked in full, whatever it shares on its worker.
+    pub fn of_pooled_input(tokens: Tokens) -> Self {
+        Self {
+            context: tokens,
+            generates: false,
+            shared: Tokens(0),
+            ..Self::of_prompt(tokens)
         }
     }
 
@@ -127,6 +140,9 @@ impl Capacity {
     /// The pages to book for a request.
     pub(super) fn pages(&self, demand: Demand) -> Pages {
         let cost = &self.cache_cost;
+        if !demand.generates {
+            return cost.pages_for(demand.tokens);
+        }
         let pages = cost.pages_to_run_beside(demand.tokens, demand.shared, demand.holder_length);
         if pages >= demand.min_pages {
             return pages;

@@ -23,9 +23,19 @@ pub struct Arrival {
     pub priority: i32,
     pub demand: Demand,
     pub prefixes: Prefixes,
-    /// This is a later prompt of a request whose first prompt has been let in, so the rate limit
-    /// does not refuse it.
-    pub is_later_prompt: bool,
+    pub kind: ArrivalKind,
+}
+
+/// Which limits may refuse an arrival.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ArrivalKind {
+    /// The rate limit and the limit on the queue both apply.
+    First,
+    /// A later prompt of a request whose first has been let in is not refused for its rate.
+    LaterPrompt,
+    /// The next input of a request takes the place in the queue that the last one has just left, so
+    /// neither limit refuses it.
+    NextInput,
 }
 
 /// Where a request is. It starts as `Queued`, and may end in any state.

@@ -36,7 +36,7 @@ pub use self::{
     decision::{Decision, Placement, Refusal, WaitReason},
     demand::{Capacity, Demand},
     dispatcher::Load,
-    entry::Arrival,
+    entry::{Arrival, ArrivalKind},
     ids::{LeaseId, ModelId, RequestId, TenantId, WorkerId},
     ledger::Report,
     prefixes::{Prefixes, PromptImage},
@@ -180,10 +180,13 @@ impl Admission {
     fn check_arrival(&self, arrival: &Arrival, now: Duration) -> Result<(), Refusal> {
         self.check(arrival.model, arrival.demand)?;
         let tenants = &self.shared.tenants;
-        if !arrival.is_later_prompt {
+        if arrival.kind == ArrivalKind::First {
             tenants.check_rate(arrival.tenant, arrival.limits, now)?;
         }
-        tenants.check_queue(arrival.tenant, arrival.limits)
+        if arrival.kind != ArrivalKind::NextInput {
+            tenants.check_queue(arrival.tenant, arrival.limits)?;
+        }
+        Ok(())
     }
 
     /// Adds another choice of a request that was let in, at that request's position in the queue.

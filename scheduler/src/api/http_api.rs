@@ -24,7 +24,7 @@ use super::{
         error::{self, Error},
         headers::{IGNORED_FIELDS, MAX_TOKENS, WARNING, field_list, with_headers},
     },
-    tokens,
+    retrieval, tokens,
 };
 use crate::{
     access::Caller,
@@ -108,8 +108,8 @@ impl Protocol {
 }
 
 #[derive(Clone)]
-struct Api {
-    scheduler: Arc<Scheduler>,
+pub(super) struct Api {
+    pub scheduler: Arc<Scheduler>,
     max_request: Bytes,
     started: i64,
 }
@@ -130,6 +130,7 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         .route("/v1/responses", generating(Protocol::Responses))
         .route(MESSAGES, generating(Protocol::Messages))
         .route("/v1/messages/count_tokens", post(count_tokens))
+        .merge(retrieval::routes())
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/v1/models", get(models))
@@ -142,16 +143,16 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         })
 }
 
-struct ParsedBody<T> {
-    value: T,
-    ignored: Vec<String>,
+pub(super) struct ParsedBody<T> {
+    pub value: T,
+    pub ignored: Vec<String>,
     /// Covers `value`.
-    charge: Charge,
+    pub charge: Charge,
 }
 
 impl Api {
     /// The outer error is a body that did not arrive, and the inner one a body that is wrong.
-    async fn read<T: Send + 'static>(
+    pub async fn read<T: Send + 'static>(
         &self,
         caller: &Caller,
         call: Call,
@@ -221,7 +222,7 @@ impl Api {
         Ok(with_headers(response, [ignored]))
     }
 
-    fn read_timeout(&self) -> Duration {
+    pub fn read_timeout(&self) -> Duration {
         self.scheduler.stream_limits.read_timeout
     }
 

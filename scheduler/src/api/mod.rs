@@ -17,6 +17,7 @@ mod openai;
 mod page;
 mod responses;
 mod rest;
+mod retrieval;
 mod settings;
 mod tokens;
 mod triton;

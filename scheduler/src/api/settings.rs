@@ -192,12 +192,13 @@ pub fn response_format(json: &Json) -> Result<Option<Constraint>, Failure> {
 }
 
 /// Gives a failure's field the name that the client used, in place of the one that gRPC has.
-pub fn renamed(failure: Failure, names: &[(&str, String)]) -> Failure {
-    let Failure::InvalidField { field, problem } = failure else {
-        return failure;
-    };
-    let renamed = names
-        .iter()
-        .find_map(|(from, to)| Some(format!("{to}{}", field.strip_prefix(from)?)));
-    Failure::invalid(renamed.unwrap_or(field), problem)
+pub fn renamed(mut failure: Failure, names: &[(&str, String)]) -> Failure {
+    if let Failure::InvalidField { field, .. } | Failure::InputTooLong { field, .. } = &mut failure
+        && let Some(renamed) = names
+            .iter()
+            .find_map(|(from, to)| Some(format!("{to}{}", field.strip_prefix(from)?)))
+    {
+        *field = renamed;
+    }
+    failure
 }

@@ -1,10 +1,16 @@
 //! Calling a ready worker.
 
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
 use axum::http::HeaderMap;
 use plimsoll_proto::{
     Failure,
     worker::v1::{self as proto, generate_response::Event},
 };
+use tokio::time::Instant;
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
@@ -14,12 +20,38 @@ use tonic::{Extensions, Request, Status, Streaming, metadata::MetadataMap};
 use super::dialer::{Client, is_connection_refused, root_cause};
 use crate::admission::Capacity;
 
+/// A dead worker's last reports can draw more calls to it. A call that begins within this time of
+/// a loss, and fails, has found the worker dead and has not killed it.
+const SAME_LOSS_WINDOW: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 pub struct Link {
     pub capacity: Capacity,
     client: Client,
     lost: CancellationToken,
+    last_loss: LastLoss,
     streams: TaskTracker,
+}
+
+/// When a call on a link last failed in a way that may mean the worker's death.
+#[derive(Clone, Default)]
+struct LastLoss(Arc<Mutex<Option<Instant>>>);
+
+impl LastLoss {
+    fn is_recent(&self) -> bool {
+        let last = *self.lock();
+        last.is_some_and(|when| when.elapsed() < SAME_LOSS_WINDOW)
+    }
+
+    fn note(&self, failure: &Failure) {
+        if let Failure::WorkerLost(_) = failure {
+            *self.lock() = Some(Instant::now());
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Link {
@@ -28,6 +60,7 @@ impl Link {
             capacity,
             client,
             lost: CancellationToken::new(),
+            last_loss: LastLoss::default(),
             streams: TaskTracker::new(),
         }
     }
@@ -45,6 +78,24 @@ impl Link {
     /// Asks the worker to run a sequence.
     pub async fn generate(
         mut self,
+        request: proto::GenerateRequest,
+        headers: HeaderMap,
+    ) -> Result<StartOutcome, Failure> {
+        let was_lost = self.lost.is_cancelled() || self.last_loss.is_recent();
+        match self.start(request, headers).await {
+            Err(Failure::WorkerLost(_)) if was_lost => {
+                Ok(StartOutcome::Declined(proto::Declined::default()))
+            }
+            Err(failure) => {
+                self.last_loss.note(&failure);
+                Err(failure)
+            }
+            Ok(outcome) => Ok(outcome),
+        }
+    }
+
+    async fn start(
+        &mut self,
         request: proto::GenerateRequest,
         headers: HeaderMap,
     ) -> Result<StartOutcome, Failure> {
@@ -70,13 +121,14 @@ impl Link {
         let mut stream = TokenStream {
             events,
             lost,
+            last_loss: self.last_loss.clone(),
             _counted,
         };
         match stream.next_event().await? {
             Event::Accepted(_) => Ok(StartOutcome::Accepted(Box::new(stream))),
             Event::Declined(declined) => Ok(StartOutcome::Declined(declined)),
-            Event::Token(_) | Event::Scored(_) => Err(Failure::Internal(
-                "the worker sent a token before accepting".to_owned(),
+            Event::Token(_) | Event::Scored(_) | Event::Pooled(_) => Err(Failure::Internal(
+                "the worker sent a result before accepting".to_owned(),
             )),
         }
     }
@@ -90,8 +142,8 @@ pub enum StartOutcome {
 }
 
 /// What a worker says of a sequence that it has accepted.
-pub enum StreamEvent {
-    Progress(Progress),
+pub enum StreamEvent<T> {
+    Progress(T),
     /// The worker is draining or short of memory, so the sequence must resume elsewhere or later.
     HandedBack(proto::DeclineReason),
 }
@@ -106,16 +158,43 @@ pub enum Progress {
 pub struct TokenStream {
     events: Streaming<proto::GenerateResponse>,
     lost: CancellationToken,
+    last_loss: LastLoss,
     _counted: TaskTrackerToken,
 }
 
 impl TokenStream {
-    pub async fn next(&mut self) -> Result<StreamEvent, Failure> {
-        match self.next_event().await? {
-            Event::Scored(token) => Ok(StreamEvent::Progress(Progress::Scored(token))),
-            Event::Token(token) => Ok(StreamEvent::Progress(Progress::Generated(token))),
-            Event::Declined(declined) => Ok(StreamEvent::HandedBack(declined.reason())),
-            Event::Accepted(_) => Err(Failure::Internal("the worker answered twice".to_owned())),
+    pub async fn next(&mut self) -> Result<StreamEvent<Progress>, Failure> {
+        self.next_of(|event| match event {
+            Event::Scored(token) => Some(Progress::Scored(token)),
+            Event::Token(token) => Some(Progress::Generated(token)),
+            _ => None,
+        })
+        .await
+    }
+
+    /// The result of a sequence that is pooled.
+    pub async fn pooled(&mut self) -> Result<StreamEvent<proto::Pooled>, Failure> {
+        self.next_of(|event| match event {
+            Event::Pooled(pooled) => Some(pooled),
+            _ => None,
+        })
+        .await
+    }
+
+    /// `expected` reads the kinds of event that may come, other than a hand-back.
+    async fn next_of<T>(
+        &mut self,
+        expected: impl FnOnce(Event) -> Option<T>,
+    ) -> Result<StreamEvent<T>, Failure> {
+        match self.next_event().await {
+            Ok(Event::Declined(declined)) => Ok(StreamEvent::HandedBack(declined.reason())),
+            Ok(event) => expected(event).map(StreamEvent::Progress).ok_or_else(|| {
+                Failure::Internal("the worker sent what was not asked for".to_owned())
+            }),
+            Err(failure) => {
+                self.last_loss.note(&failure);
+                Err(failure)
+            }
         }
     }
 

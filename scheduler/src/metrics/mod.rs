@@ -13,7 +13,7 @@ use self::names::{
     REQUEST_DURATION, REQUESTS, RESTARTS, RESUMES, TOKEN_GAP,
 };
 pub use self::{
-    record::{RequestRecord, ResumeCause},
+    record::{Operation, RequestRecord, ResumeCause},
     refusals::{count_refusal, refusals},
     scrape::render,
 };

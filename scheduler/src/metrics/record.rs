@@ -1,5 +1,5 @@
-//! What is recorded of one prompt: its metrics, its span with the `gen_ai` attributes, and its one
-//! line in the log.
+//! What is recorded of one prompt, or of one request to embed or to rerank: its metrics, its span
+//! with the `gen_ai` attributes, and its one line in the log.
 
 use std::{
     sync::{
@@ -49,6 +49,26 @@ impl ResumeCause {
     }
 }
 
+/// What a request asks of its model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    TextCompletion,
+    Chat,
+    Embeddings,
+    Rerank,
+}
+
+impl Operation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::TextCompletion => "text_completion",
+            Self::Chat => "chat",
+            Self::Embeddings => "embeddings",
+            Self::Rerank => "rerank",
+        }
+    }
+}
+
 /// A record is counted exactly once, when it is dropped. One with no outcome counts as cancelled.
 pub struct RequestRecord {
     pub caller: Caller,
@@ -56,7 +76,7 @@ pub struct RequestRecord {
     span: Context,
     /// The model's name. It is empty until the request is known to be for a model that is served.
     model: String,
-    is_chat: bool,
+    operation: Operation,
     started: OnceLock<Started>,
     generated: AtomicUsize,
     resumes: AtomicUsize,
@@ -90,7 +110,7 @@ impl RequestRecord {
             arrived,
             span,
             model: String::new(),
-            is_chat: false,
+            operation: Operation::TextCompletion,
             started: OnceLock::new(),
             generated: AtomicUsize::new(0),
             resumes: AtomicUsize::new(0),
@@ -101,14 +121,14 @@ impl RequestRecord {
     /// Opens the record of another prompt of the same request.
     pub fn for_another_prompt(&self) -> Self {
         let mut record = Self::open(self.caller.clone(), self.arrived);
-        record.set_model(&self.model, self.is_chat);
+        record.set_model(&self.model, self.operation);
         record
     }
 
-    pub fn set_model(&mut self, model: &str, is_chat: bool) {
-        self.is_chat = is_chat;
+    pub fn set_model(&mut self, model: &str, operation: Operation) {
+        self.operation = operation;
         model.clone_into(&mut self.model);
-        let operation = if is_chat { "chat" } else { "text_completion" };
+        let operation = operation.name();
         self.span.span().update_name(format!("{operation} {model}"));
         self.note("gen_ai.operation.name", operation);
         self.note("gen_ai.request.model", self.model.clone());
@@ -128,13 +148,7 @@ impl RequestRecord {
     }
 
     /// Records that a worker has accepted the prompt.
-    pub fn started(
-        &self,
-        prompt: Tokens,
-        max_tokens: Tokens,
-        sampling: &Sampling,
-        queued: Duration,
-    ) {
+    pub fn started(&self, prompt: Tokens, queued: Duration) {
         let labels = self.labels();
         let model = [("model", self.model.clone())];
         counter!(ADMISSIONS, &labels).increment(1);
@@ -148,6 +162,9 @@ impl RequestRecord {
         });
         self.note("gen_ai.response.model", self.model.clone());
         self.note("gen_ai.usage.input_tokens", prompt.0 as i64);
+    }
+
+    pub fn set_sampling(&self, max_tokens: Tokens, sampling: &Sampling) {
         self.note("gen_ai.request.max_tokens", max_tokens.0 as i64);
         self.note(
             "gen_ai.request.temperature",
@@ -157,8 +174,13 @@ impl RequestRecord {
     }
 
     pub fn prefilled(&self, cached: Tokens) {
-        counter!(CACHED_TOKENS, &self.labels()).increment(cached.0 as u64);
         histogram!(FIRST_TOKEN, "model" => self.model.clone()).record(self.arrived.elapsed());
+        self.count_cached(cached);
+    }
+
+    /// Records the tokens that came from the prefix cache.
+    pub fn count_cached(&self, cached: Tokens) {
+        counter!(CACHED_TOKENS, &self.labels()).increment(cached.0 as u64);
         self.note("gen_ai.usage.cache_read.input_tokens", cached.0 as i64);
     }
 
@@ -198,6 +220,14 @@ impl RequestRecord {
             count_refusal(failure);
         }
         let _ = self.outcome.set(outcome);
+    }
+
+    /// Records the end of a request that has one result, and so no other reason to finish.
+    pub fn ended_with<T>(&self, outcome: &Result<T, Failure>) {
+        match outcome {
+            Ok(_) => self.finished("stop"),
+            Err(failure) => self.failed(failure),
+        }
     }
 
     fn labels(&self) -> [(&'static str, String); 2] {

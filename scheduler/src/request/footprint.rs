@@ -4,7 +4,7 @@
 use plimsoll_proto::v1::part::Kind;
 use plimsoll_units::{Bytes, Tokens};
 
-use super::{Chat, CheckedSettings, Constraint, Images, Input, OutputFormat};
+use super::{Chat, CheckedSettings, Constraint, Images, Input, MAX_RUNNING_INPUTS, OutputFormat};
 
 /// What decides the size of a JSON text once it is parsed.
 pub struct JsonShape {
@@ -121,6 +121,23 @@ pub fn building_grammar(inputs: &[Input], constraint: Option<&Constraint>) -> By
     of_tools + of_constraint
 }
 
+/// A call to a worker has its buffers, and two copies of the ids.
+fn worker_call(tokens: Tokens) -> Bytes {
+    Bytes(24 << 10) + Bytes(8) * tokens.0
+}
+
+/// What an input to embed or to rerank holds, with its vector, until its request ends. Only so
+/// many of a request's inputs have a call to a worker at once.
+pub fn pooled_input(index: usize, tokens: Tokens, dimensions: usize) -> Bytes {
+    // A list that grows as it is decoded may have twice the room that it needs.
+    let kept = Bytes(128) + Bytes(4) * tokens.0 + Bytes(8) * dimensions;
+    if index < MAX_RUNNING_INPUTS {
+        kept + worker_call(tokens)
+    } else {
+        kept + Bytes(8) * tokens.0
+    }
+}
+
 /// What a prompt holds from its tokenizing until it ends. `echo_bytes` is the length of its text,
 /// if that is to be sent back.
 pub fn prompt(
@@ -129,8 +146,7 @@ pub fn prompt(
     images: &Images,
     settings: &CheckedSettings,
 ) -> Bytes {
-    // Each choice has a call to a worker, with its buffers and two copies of the ids.
-    let of_choice = Bytes(24 << 10) + Bytes(8) * tokens.0 + Bytes(1) * echo_bytes;
+    let of_choice = worker_call(tokens) + Bytes(1) * echo_bytes;
     // The images are copied once more while they are sent to a worker.
     let shared = Bytes(4) * tokens.0 + Bytes(1) * echo_bytes + images.file_bytes() * 2;
     // Admission keeps a hash of 8 bytes for every 16 tokens.

@@ -11,6 +11,10 @@ pub const MAX_BIASES: usize = 4096;
 pub const MAX_CHOICES: usize = 128;
 /// The prompts of one request, each counted once for each choice.
 pub const MAX_PROMPTS: usize = 1024;
+/// The inputs to embed, or the documents to rerank, of one request. This is OpenAI's limit.
+pub const MAX_POOLED_INPUTS: usize = 2048;
+/// No more of those are on workers at once. This fills the largest step several times over.
+pub const MAX_RUNNING_INPUTS: usize = 512;
 pub const PRIORITIES: RangeInclusive<i32> = -1000..=1000;
 pub const MAX_MESSAGES: usize = 10_000;
 pub const MAX_IMAGES: usize = 64;

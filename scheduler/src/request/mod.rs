@@ -15,6 +15,8 @@ mod message;
 mod model;
 mod output_format;
 mod peak_memory;
+mod pooling;
+mod pooling_tokenizer;
 mod python_json;
 mod python_methods;
 #[cfg(test)]
@@ -36,11 +38,16 @@ pub use self::{
     grammar_validator::{GrammarValidator, TRY_GRAMMAR_COMMAND, try_grammar},
     images::Images,
     input::{Input, Prompt},
-    limits::{MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_TOOLS, at_most},
+    limits::{
+        MAX_MESSAGES, MAX_PARTS, MAX_POOLED_INPUTS, MAX_PROMPTS, MAX_RUNNING_INPUTS, MAX_TOOLS,
+        at_most,
+    },
     model::{ChatOptions, Model},
     output_format::OutputFormat,
+    pooling::{EmbedInput, EmbedRequest, PooledInput, RerankRequest, check_input_count},
+    pooling_tokenizer::PoolingTokenizer,
     reasoning::Reasoning,
-    settings::{CheckedSettings, Settings},
+    settings::{CacheSalt, CheckedSettings, Settings, checked_priority},
     threads::{BlockingThreads, Lane},
     tools::ToolChoice,
 };

@@ -1,27 +1,24 @@
 //! The served model's text side, built from a worker's description.
 
 use anyhow::{Context, anyhow};
-use plimsoll_proto::{Failure, worker::v1 as proto};
+use plimsoll_proto::{
+    Failure,
+    worker::v1::{self as proto, PoolingTask},
+};
 use plimsoll_text::Vocabulary;
 use plimsoll_units::{Bytes, Tokens};
 use tokenizers::{Encoding, Token, Tokenizer};
 
 use super::{
-    Chat, Constraint, Images, Input, Lane, OutputFormat, Prompt, escaper::SpecialTokenEscaper,
-    footprint, images::Vision, output_format::ThoughtBudget, template::ChatTemplate,
+    Chat, Images, Input, Lane, Prompt, escaper::SpecialTokenEscaper, footprint, images::Vision,
+    template::ChatTemplate,
 };
-use crate::{
-    admission::ModelId,
-    answer::{ExpectedThought, ThoughtFormat, ThoughtStart},
-    in_flight::Charge,
-};
+use crate::{admission::ModelId, in_flight::Charge};
 
 /// Where a text is cut, the last few tokens may differ from those of the whole.
-const TOKENS_NEAR_A_CUT: usize = 64;
+pub(super) const TOKENS_NEAR_A_CUT: usize = 64;
 /// A longer text has its tokens counted in pieces of this size, before it is tokenized whole.
-const PIECE_BYTES: usize = 16 << 10;
-/// A tag that opens or closes a thought is looked for in this many of a prompt's last tokens.
-const TOKENS_OF_A_TAG: usize = 32;
+pub(super) const PIECE_BYTES: usize = 16 << 10;
 
 /// What the operator has chosen for every model's chats.
 #[derive(Debug, Clone, Default)]
@@ -38,12 +35,12 @@ pub struct Model {
     pub source: proto::Model,
     pub vocabulary: Vocabulary,
     pub(super) end_tokens: Vec<u32>,
-    tokenizer: Tokenizer,
+    pub(super) tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     tool_template: Option<ChatTemplate>,
     escaper: SpecialTokenEscaper,
     vision: Option<Vision>,
-    inlines_thoughts: bool,
+    pub(super) inlines_thoughts: bool,
 }
 
 impl Model {
@@ -113,8 +110,13 @@ impl Model {
         &self.source.name
     }
 
-    /// What the model can do beside continuing a text.
+    /// What the model can do beside continuing a text, or in place of that.
     pub fn capabilities(&self) -> Vec<String> {
+        match self.pooling_task() {
+            Some(PoolingTask::Embed) => return vec!["embeddings".to_owned()],
+            Some(PoolingTask::Rerank) => return vec!["rerank".to_owned()],
+            Some(PoolingTask::Unspecified) | None => {}
+        }
         let templates = || self.template.iter().chain(&self.tool_template);
         let calls = templates().any(|own| own.capabilities.call_format.is_some());
         let thinks = templates().any(|own| own.capabilities.thought_format.is_some());
@@ -198,7 +200,7 @@ impl Model {
         Ok(processed.get_ids().to_vec())
     }
 
-    fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
+    pub(super) fn template_for(&self, chat: &Chat) -> Result<&ChatTemplate, Failure> {
         let involves_tools = !chat.tools.is_empty() || chat.has_calls();
         match &self.tool_template {
             Some(template) if involves_tools => Ok(template),
@@ -228,13 +230,7 @@ impl Model {
                 "has no tokens, so there is nothing to continue",
             ));
         }
-        if let Some(&id) = ids.iter().find(|&&id| id >= self.source.vocab_size) {
-            let token = self.tokenizer.id_to_token(id).unwrap_or_default();
-            let problem = format!(
-                "has the token {token:?}, which the tokenizer knows and the model does not"
-            );
-            return Err(Failure::invalid(input.field(), problem));
-        }
+        self.check_known(input.field(), &ids)?;
         if let Some(vision) = &self.vision
             && !images.list().is_empty()
         {
@@ -251,6 +247,17 @@ impl Model {
         })
     }
 
+    /// Checks that the model has each of the tokens that its tokenizer has given.
+    pub(super) fn check_known(&self, field: &str, ids: &[u32]) -> Result<(), Failure> {
+        let Some(&id) = ids.iter().find(|&&id| id >= self.source.vocab_size) else {
+            return Ok(());
+        };
+        let token = self.tokenizer.id_to_token(id).unwrap_or_default();
+        let problem =
+            format!("has the token {token:?}, which the tokenizer knows and the model does not");
+        Err(Failure::invalid(field, problem))
+    }
+
     /// The text of some tokens, with the names of special ones.
     pub fn spell(&self, ids: &[u32]) -> String {
         let pieces = ids.iter().flat_map(|&id| self.vocabulary.piece(id));
@@ -259,65 +266,6 @@ impl Model {
 
     pub fn spelled_bytes(&self, ids: &[u32]) -> usize {
         ids.iter().map(|&id| self.vocabulary.piece(id).len()).sum()
-    }
-
-    /// The format of the answers to `inputs`, which have become `prompts`.
-    pub fn output_format(
-        &self,
-        inputs: &[Input],
-        prompts: &[Prompt],
-        constraint: Option<&Constraint>,
-    ) -> Result<OutputFormat, Failure> {
-        let ([Input::Chat(chat)], [prompt]) = (inputs, prompts) else {
-            return OutputFormat::without_tools(constraint, None);
-        };
-        let template = &self.template_for(chat)?.capabilities;
-        let thought = template.thought_format.map(|format| ExpectedThought {
-            format,
-            start: self.thought_start(format, chat, prompt),
-            // With a thought in it, the text would not have the form that was asked for.
-            is_inline: self.inlines_thoughts && constraint.is_none(),
-        });
-        let mut output = if chat.offers_tools() {
-            OutputFormat::with_tools(constraint, thought, chat, template)?
-        } else {
-            OutputFormat::without_tools(constraint, thought)?
-        };
-
-        let reasoning = chat.reasoning().in_terms_of(template);
-        output.warnings.extend(reasoning.warning.map(str::to_owned));
-        if let (Some(tokens), Some(format)) = (reasoning.budget, template.thought_format) {
-            let closing_ids = self.closing_ids(format)?;
-            output.thought_budget = Some(ThoughtBudget {
-                tokens,
-                closing_ids,
-            });
-        }
-        Ok(output)
-    }
-
-    fn thought_start(&self, format: ThoughtFormat, chat: &Chat, prompt: &Prompt) -> ThoughtStart {
-        let [open, close] = *format.tags();
-        let first = prompt.ids.len().saturating_sub(TOKENS_OF_A_TAG);
-        let ending = self.spell(&prompt.ids[first..]);
-        // In Harmony, the tag that closes a thought closes every other message too.
-        let is_closed = format != ThoughtFormat::Harmony && ending.trim_end().ends_with(close);
-        let continued = chat.continued_text();
-        let is_unclosed = |text: &str| text.trim_start().starts_with(open) && !text.contains(close);
-        if ending.trim_end().ends_with(open) || continued.is_some_and(is_unclosed) {
-            ThoughtStart::Open
-        } else if is_closed || continued.is_some() {
-            ThoughtStart::Over
-        } else {
-            ThoughtStart::Possible
-        }
-    }
-
-    fn closing_ids(&self, format: ThoughtFormat) -> Result<Vec<u32>, Failure> {
-        let [_, close] = *format.tags();
-        let encoded = self.tokenizer.encode_fast(close, false);
-        let encoded = encoded.map_err(|error| Failure::Internal(error.to_string()))?;
-        Ok(encoded.get_ids().to_vec())
     }
 
     /// Checks that a token id is in the vocabulary. The error says what is wrong with it.

@@ -7,7 +7,7 @@ use plimsoll_text::lark;
 use plimsoll_units::Tokens;
 
 use super::{
-    Chat, Constraint, ToolChoice,
+    Chat, Constraint, Input, Model, Prompt, ToolChoice,
     call_grammar::CallGrammar,
     capabilities::TemplateCapabilities,
     grammar::{Grammar, Rules},
@@ -16,6 +16,9 @@ use super::{
 use crate::answer::{
     AnswerFormat, CallFormat, ExpectedThought, ThoughtFormat, ThoughtStart, harmony,
 };
+
+/// A tag that opens or closes a thought is looked for in this many of a prompt's last tokens.
+const TOKENS_OF_A_TAG: usize = 32;
 
 /// What an output must be like, and how it is read.
 #[derive(Debug, Default)]
@@ -33,8 +36,69 @@ pub struct ThoughtBudget {
     pub closing_ids: Vec<u32>,
 }
 
+impl Model {
+    /// The format of the answers to `inputs`, which have become `prompts`.
+    pub fn output_format(
+        &self,
+        inputs: &[Input],
+        prompts: &[Prompt],
+        constraint: Option<&Constraint>,
+    ) -> Result<OutputFormat, Failure> {
+        let ([Input::Chat(chat)], [prompt]) = (inputs, prompts) else {
+            return OutputFormat::without_tools(constraint, None);
+        };
+        let template = &self.template_for(chat)?.capabilities;
+        let thought = template.thought_format.map(|format| ExpectedThought {
+            format,
+            start: self.thought_start(format, chat, prompt),
+            // With a thought in it, the text would not have the form that was asked for.
+            is_inline: self.inlines_thoughts && constraint.is_none(),
+        });
+        let mut output = if chat.offers_tools() {
+            OutputFormat::with_tools(constraint, thought, chat, template)?
+        } else {
+            OutputFormat::without_tools(constraint, thought)?
+        };
+
+        let reasoning = chat.reasoning().in_terms_of(template);
+        output.warnings.extend(reasoning.warning.map(str::to_owned));
+        if let (Some(tokens), Some(format)) = (reasoning.budget, template.thought_format) {
+            let closing_ids = self.closing_ids(format)?;
+            output.thought_budget = Some(ThoughtBudget {
+                tokens,
+                closing_ids,
+            });
+        }
+        Ok(output)
+    }
+
+    fn thought_start(&self, format: ThoughtFormat, chat: &Chat, prompt: &Prompt) -> ThoughtStart {
+        let [open, close] = *format.tags();
+        let first = prompt.ids.len().saturating_sub(TOKENS_OF_A_TAG);
+        let ending = self.spell(&prompt.ids[first..]);
+        // In Harmony, the tag that closes a thought closes every other message too.
+        let is_closed = format != ThoughtFormat::Harmony && ending.trim_end().ends_with(close);
+        let continued = chat.continued_text();
+        let is_unclosed = |text: &str| text.trim_start().starts_with(open) && !text.contains(close);
+        if ending.trim_end().ends_with(open) || continued.is_some_and(is_unclosed) {
+            ThoughtStart::Open
+        } else if is_closed || continued.is_some() {
+            ThoughtStart::Over
+        } else {
+            ThoughtStart::Possible
+        }
+    }
+
+    fn closing_ids(&self, format: ThoughtFormat) -> Result<Vec<u32>, Failure> {
+        let [_, close] = *format.tags();
+        let encoded = self.tokenizer.encode_fast(close, false);
+        let encoded = encoded.map_err(|error| Failure::Internal(error.to_string()))?;
+        Ok(encoded.get_ids().to_vec())
+    }
+}
+
 impl OutputFormat {
-    pub(super) fn without_tools(
+    fn without_tools(
         constraint: Option<&Constraint>,
         thought: Option<ExpectedThought>,
     ) -> Result<Self, Failure> {
@@ -51,7 +115,7 @@ impl OutputFormat {
     }
 
     /// The format for a chat that offers tools. `template` describes the template that renders it.
-    pub(super) fn with_tools(
+    fn with_tools(
         constraint: Option<&Constraint>,
         thought: Option<ExpectedThought>,
         chat: &Chat,

@@ -56,7 +56,7 @@ pub struct CheckedSettings {
     priority: i32,
     includes_stop_string: bool,
     shows_special_tokens: bool,
-    cache_salt: Option<blake3::Hash>,
+    cache_salt: CacheSalt,
 }
 
 impl Settings {
@@ -80,7 +80,7 @@ impl Settings {
         let stop_tokens = self.stop_tokens(model)?;
         let choices = within("n", self.n, 1..=MAX_CHOICES as i32)?;
         let logprobs = within("logprobs", self.logprobs, 0..=MAX_LOGPROBS as i32)?;
-        within("priority", Some(self.priority), PRIORITIES)?;
+        let priority = checked_priority(self.priority)?;
         Ok(CheckedSettings {
             max_tokens: Tokens(max_tokens as usize),
             min_tokens: Tokens(min_tokens as usize),
@@ -92,11 +92,10 @@ impl Settings {
             choices: choices.unwrap_or(1) as usize,
             logprobs: logprobs.map(|top| top as u32),
             echo: self.echo,
-            priority: self.priority,
+            priority,
             includes_stop_string: self.includes_stop_string,
             shows_special_tokens: self.shows_special_tokens,
-            cache_salt: (!self.cache_salt.is_empty())
-                .then(|| blake3::hash(self.cache_salt.as_bytes())),
+            cache_salt: CacheSalt::new(&self.cache_salt),
         })
     }
 
@@ -248,13 +247,32 @@ impl CheckedSettings {
         self.shows_special_tokens
     }
 
-    /// The requests that may share cached prefixes with this one. A salt narrows its tenant's scope.
     pub fn cache_scope(&self, of_tenant: &str) -> String {
-        match self.cache_salt {
+        self.cache_salt.scope(of_tenant)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct CacheSalt(Option<blake3::Hash>);
+
+impl CacheSalt {
+    /// An empty text is no salt.
+    pub fn new(text: &str) -> Self {
+        Self((!text.is_empty()).then(|| blake3::hash(text.as_bytes())))
+    }
+
+    /// The requests that may share cached prefixes with this one. A salt narrows its tenant's scope.
+    pub fn scope(self, of_tenant: &str) -> String {
+        match self.0 {
             Some(salt) => format!("salt {salt} {of_tenant}"),
             None => of_tenant.to_owned(),
         }
     }
+}
+
+pub fn checked_priority(priority: i32) -> Result<i32, Failure> {
+    within("priority", Some(priority), PRIORITIES)?;
+    Ok(priority)
 }
 
 fn checked<T: Copy + Display>(

@@ -16,9 +16,10 @@ use super::{
 };
 use crate::{
     access::Caller,
+    admission::ArrivalKind,
     gate::Ticket,
     in_flight::Charge,
-    metrics::RequestRecord,
+    metrics::{Operation, RequestRecord},
     request::{Input, Request},
     stream::{Event, PromptContext, RequestContext, prepaid_output, spawn_relay},
 };
@@ -82,8 +83,11 @@ impl Scheduler {
     ) -> Result<QueuedRequest, Failure> {
         let request = request?;
         let model = self.fleet.model(&request.model)?;
-        let is_chat = matches!(request.inputs[..], [Input::Chat(_)]);
-        record.set_model(model.name(), is_chat);
+        let operation = match request.inputs[..] {
+            [Input::Chat(_)] => Operation::Chat,
+            _ => Operation::TextCompletion,
+        };
+        record.set_model(model.name(), operation);
 
         let caller = &record.caller;
         let prepared = self
@@ -102,7 +106,9 @@ impl Scheduler {
         let mut tickets = Vec::new();
         for prompt in &request.prompts {
             let mut arrival = arrival(caller, model, settings, prompt);
-            arrival.is_later_prompt = !tickets.is_empty();
+            if !tickets.is_empty() {
+                arrival.kind = ArrivalKind::LaterPrompt;
+            }
             let ticket = match self.gate.enter(arrival) {
                 Ok(ticket) => ticket,
                 Err(failure) => {

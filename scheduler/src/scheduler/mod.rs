@@ -10,9 +10,12 @@
 //! 4. **Relay** each prompt: a task of its own sends it to a worker, and streams the output back.
 //!
 //! A failure in the first three stages refuses the whole request.
+//!
+//! [`Scheduler::embed`] and [`Scheduler::rerank`] have the same stages, and answer once.
 
 mod estimate;
 mod generate;
+mod pooling;
 mod prepare;
 mod state;
 mod status;
@@ -21,5 +24,6 @@ mod tokens;
 pub use self::{
     estimate::{Estimate, Verdict},
     generate::Generation,
+    pooling::PoolingCall,
     state::Scheduler,
 };

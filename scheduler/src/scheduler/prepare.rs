@@ -8,7 +8,7 @@ use plimsoll_units::{Bytes, Tokens};
 use super::Scheduler;
 use crate::{
     access::Caller,
-    admission::{Arrival, Demand, Prefixes, Refusal},
+    admission::{Arrival, ArrivalKind, Demand, Prefixes, Refusal},
     gate::Gate,
     in_flight::{Charge, InFlight},
     request::{
@@ -50,6 +50,7 @@ impl Scheduler {
             constraint,
             ..
         } = request;
+        model.check_generates()?;
         let settings = settings.check(&model)?;
 
         let empty = empty_arrival(caller, &model, &settings);
@@ -210,6 +211,6 @@ pub(super) fn arrival(
         priority: settings.priority(),
         demand: prompt.demand().with_unscored(num_unscored),
         prefixes: Prefixes::with_images(&cache_scope, &prompt.ids, &images),
-        is_later_prompt: false,
+        kind: ArrivalKind::First,
     }
 }

@@ -20,7 +20,7 @@ pub struct Scheduler {
     pub threads: BlockingThreads,
     /// The host memory for requests and their answers.
     pub in_flight: InFlight,
-    /// Counts each request to generate until its last event has been read.
+    /// Counts each request for the workers until its last event has been read.
     pub unfinished: TaskTracker,
     pub stream_limits: StreamLimits,
     pub(super) grammar_validator: GrammarValidator,

@@ -47,7 +47,7 @@ pub fn spawn_relay(
     events
 }
 
-async fn sleep_until(deadline: Option<Instant>) {
+pub(super) async fn sleep_until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => time::sleep_until(deadline).await,
         None => future::pending().await,
@@ -71,9 +71,8 @@ impl Relay<'_> {
 
         let mut first = Sequence::new(context, ticket, num_unscored);
         let max_tokens = first.start().await?;
-        context
-            .record
-            .started(prompt, max_tokens, &context.sampling, first.queued);
+        context.record.started(prompt, first.queued);
+        context.record.set_sampling(max_tokens, &context.sampling);
         self.outbox.send(Event::Start(Start {
             prompt,
             max_tokens,

@@ -185,6 +185,32 @@ impl ScriptedWorker {
     }
 }
 
+/// Starts a client that asks for two tokens.
+async fn ask(scheduler: &Scheduler) -> JoinHandle<Result<Vec<u32>, Failure>> {
+    let headers = HeaderMap::new();
+    let caller = scheduler.access.caller(&headers, RequestId::of(&headers));
+    let request = Request {
+        model: String::new(),
+        inputs: vec![Input::TokenIds(PROMPT.map(|id| id as i32).into())],
+        settings: Settings {
+            max_tokens: Some(2),
+            ..Settings::default()
+        },
+        constraint: None,
+    };
+    let generation = scheduler.generate(caller.unwrap(), Ok(request), None).await;
+    let mut events = generation.unwrap().events;
+    tokio::spawn(async move {
+        let mut token_ids = Vec::new();
+        while let Some(event) = events.next().await {
+            if let Event::Delta(delta) = event? {
+                token_ids.extend(delta.tokens.iter().map(|token| token.id));
+            }
+        }
+        Ok(token_ids)
+    })
+}
+
 /// A scheduler, and one client of it that has asked for two tokens.
 struct Scene {
     scheduler: Scheduler,
@@ -217,28 +243,7 @@ impl Scene {
             .await
             .unwrap();
 
-        let headers = HeaderMap::new();
-        let caller = scheduler.access.caller(&headers, RequestId::of(&headers));
-        let request = Request {
-            model: String::new(),
-            inputs: vec![Input::TokenIds(PROMPT.map(|id| id as i32).into())],
-            settings: Settings {
-                max_tokens: Some(2),
-                ..Settings::default()
-            },
-            constraint: None,
-        };
-        let generation = scheduler.generate(caller.unwrap(), Ok(request), None).await;
-        let mut events = generation.unwrap().events;
-        let client = tokio::spawn(async move {
-            let mut token_ids = Vec::new();
-            while let Some(event) = events.next().await {
-                if let Event::Delta(delta) = event? {
-                    token_ids.extend(delta.tokens.iter().map(|token| token.id));
-                }
-            }
-            Ok(token_ids)
-        });
+        let client = ask(&scheduler).await;
         (Self { scheduler, client }, worker)
     }
 
@@ -280,6 +285,26 @@ async fn a_dead_worker_whose_last_report_draws_the_request_back_costs_one_replay
     call.token(80, FinishReason::Unspecified);
     call.token(81, FinishReason::Length);
     assert_eq!(scene.client.await.unwrap(), Ok(vec![80, 81]));
+}
+
+/// The watch stream may tell of a death later than the requests that were on the worker do.
+#[tokio::test]
+async fn a_request_that_is_placed_on_a_worker_after_its_death_loses_no_replay() {
+    let (mut scene, mut dying) = Scene::start(0).await;
+    let mut call = scene.call_to(&mut dying).await;
+    call.accept();
+    call.break_off();
+    let ending = (&mut scene.client).await.unwrap();
+    assert!(matches!(ending, Err(Failure::WorkerLost(_))), "{ending:?}");
+
+    scene.client = ask(&scene.scheduler).await;
+    scene.call_to(&mut dying).await.break_off();
+    scene.requeued().await;
+    let mut healthy = ScriptedWorker::join(&scene.scheduler).await;
+    let mut call = scene.call_to(&mut healthy).await;
+    call.accept();
+    call.token(80, FinishReason::Length);
+    assert_eq!(scene.client.await.unwrap(), Ok(vec![80]));
 }
 
 #[tokio::test]

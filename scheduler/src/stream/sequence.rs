@@ -4,12 +4,6 @@
 //! Sampling depends only on the settings and the tokens so far, so any worker with the same weights
 //! can resume a sequence. The scheduler follows the text, the stop strings and the tool calls, so a
 //! change of worker does not disturb them.
-//!
-//! A request may be what kills its workers, so its replays are capped. If a worker dies before a
-//! request has produced a new token, the request may be the cause, and it is a suspect until it
-//! produces one. It is also a suspect throughout its last replay. Suspects never share a worker,
-//! and the loss of a suspect's worker counts against no other request. A request that kills workers
-//! therefore fails alone.
 
 use std::time::Duration;
 
@@ -18,30 +12,21 @@ use plimsoll_proto::{
     v1::Sampling,
     worker::v1::{self as proto, DeclineReason},
 };
-use plimsoll_units::{Pages, Tokens};
-use tokio::time::{self, Instant};
+use plimsoll_units::Tokens;
+use tokio::time::Instant;
 
-use super::PromptContext;
+use super::{PromptContext, attempts::Attempts};
 use crate::{
-    admission::{Demand, LeaseId, Placement, WorkerId},
+    admission::{Demand, LeaseId, Placement},
     fleet::{Link, Progress, StartOutcome, StreamEvent, TokenStream},
     gate::Ticket,
     metrics::ResumeCause,
 };
 
-/// The pause before a retry, when workers keep handing a sequence back without advancing it.
-const RETRY_AFTER: Duration = Duration::from_millis(100);
-/// A retry waits up to this long for its worker's next report. The rest of a longer wait is time
-/// in the queue, which does not count towards the stall timeout.
-const REPORT_WAIT: Duration = Duration::from_millis(250);
-/// A dead worker's last reports can draw a sequence back to it. Failing there again within this
-/// time is not another loss.
-const SAME_LOSS_WINDOW: Duration = Duration::from_secs(1);
-
 /// Dropping a sequence ends its ticket and its call to the worker, which frees its KV pages.
 pub struct Sequence<'a> {
     context: &'a PromptContext,
-    ticket: Ticket,
+    attempts: Attempts<'a>,
     /// The sequence's index among the choices of its prompt.
     pub choice: usize,
     /// The most tokens to generate. The first worker to take the prompt sets this for all choices.
@@ -53,12 +38,6 @@ pub struct Sequence<'a> {
     output_ids: Vec<u32>,
     /// `None` while the sequence waits for a worker.
     call: Option<WorkerCall>,
-    /// How many lost workers count against the sequence's replays.
-    num_losses: u32,
-    /// The workers that the sequence has lost within [`SAME_LOSS_WINDOW`], and when.
-    recent_losses: Vec<(WorkerId, Instant)>,
-    /// The sequence lost its last worker before it produced a token there, and has none since.
-    lost_without_progress: bool,
     /// How long the sequence waited for its first worker.
     pub queued: Duration,
 }
@@ -66,7 +45,6 @@ pub struct Sequence<'a> {
 /// A sequence's time on one worker.
 struct WorkerCall {
     stream: Box<TokenStream>,
-    worker: WorkerId,
     lease: LeaseId,
     weights_fingerprint: u64,
     has_generated: bool,
@@ -84,16 +62,13 @@ impl<'a> Sequence<'a> {
     pub fn new(context: &'a PromptContext, ticket: Ticket, num_unscored: usize) -> Self {
         Self {
             context,
-            ticket,
+            attempts: Attempts::new(ticket, &context.limits, &context.record),
             choice: 0,
             max_tokens: None,
             weights_fingerprint: None,
             num_unscored,
             output_ids: Vec::new(),
             call: None,
-            num_losses: 0,
-            recent_losses: Vec::new(),
-            lost_without_progress: false,
             queued: Duration::ZERO,
         }
     }
@@ -106,7 +81,7 @@ impl<'a> Sequence<'a> {
             suspect: false,
             ..self.demand()
         };
-        let ticket = self.ticket.fork(choice, demand);
+        let ticket = self.attempts.ticket.fork(choice, demand);
         Self {
             choice,
             max_tokens: self.max_tokens,
@@ -129,7 +104,6 @@ impl<'a> Sequence<'a> {
 
     /// The next token, from whichever worker the sequence has to resume on.
     pub async fn next(&mut self) -> Result<Progress, Failure> {
-        let mut stalled_since = None;
         loop {
             let cause = match self.next_on_worker().await? {
                 CallEvent::Progress(progress) => {
@@ -137,13 +111,7 @@ impl<'a> Sequence<'a> {
                     return Ok(progress);
                 }
                 CallEvent::HandedBack(reason) => {
-                    self.log_decline(reason);
-                    match (reason, stalled_since) {
-                        // A drain says nothing about memory.
-                        (DeclineReason::Draining, _) => stalled_since = None,
-                        (_, None) => stalled_since = Some(Instant::now()),
-                        (_, Some(since)) => self.pause_or_give_up(since).await?,
-                    }
+                    self.attempts.handed_back(reason, self.demand()).await?;
                     ResumeCause::HandedBack
                 }
                 CallEvent::Interrupted(cause) => cause,
@@ -152,11 +120,9 @@ impl<'a> Sequence<'a> {
             self.context.record.resumed(cause);
 
             let requeued = Instant::now();
-            self.ticket.requeue(self.demand());
+            self.attempts.ticket.requeue(self.demand());
             self.find_worker().await?;
-            if let Some(since) = &mut stalled_since {
-                *since += requeued.elapsed().saturating_sub(REPORT_WAIT);
-            }
+            self.attempts.waited(requeued.elapsed());
         }
     }
 
@@ -178,7 +144,7 @@ impl<'a> Sequence<'a> {
         }
         self.call = None;
         self.output_ids.extend(ids);
-        self.ticket.requeue(self.demand());
+        self.attempts.ticket.requeue(self.demand());
         self.find_worker().await?;
         Ok(true)
     }
@@ -190,7 +156,7 @@ impl<'a> Sequence<'a> {
         };
         let event = tokio::select! {
             biased;
-            () = self.ticket.displaced(call.lease) => {
+            () = self.attempts.ticket.displaced(call.lease) => {
                 return Ok(CallEvent::Interrupted(ResumeCause::Displaced));
             }
             event = call.stream.next() => event,
@@ -203,67 +169,21 @@ impl<'a> Sequence<'a> {
             }
             Ok(StreamEvent::HandedBack(reason)) => Ok(CallEvent::HandedBack(reason)),
             Err(failure) => {
-                let worker = call.worker;
-                let made_progress = call.has_generated;
-                self.count_loss(failure, worker, made_progress)?;
+                self.attempts.count_loss(failure, call.has_generated)?;
                 Ok(CallEvent::Interrupted(ResumeCause::WorkerLost))
             }
         }
     }
 
     fn advance(&mut self, progress: &Progress) {
+        self.attempts.advanced();
         match progress {
             Progress::Scored(_) => self.num_unscored = self.num_unscored.saturating_sub(1),
             Progress::Generated(token) => {
                 self.output_ids.push(token.id);
-                self.lost_without_progress = false;
-                self.ticket.generated(self.is_suspect());
+                self.attempts.generated();
             }
         }
-    }
-
-    /// Pauses before another try, unless workers have handed the sequence back without a token for
-    /// all of the stall timeout.
-    async fn pause_or_give_up(&mut self, stalled_since: Instant) -> Result<(), Failure> {
-        if stalled_since.elapsed() >= self.context.limits.stall_timeout {
-            return Err(self.ticket.out_of_memory(self.demand()));
-        }
-        time::sleep(RETRY_AFTER).await;
-        Ok(())
-    }
-
-    /// Returns `Ok` if the sequence may resume: the failure is the loss of `worker`, and the
-    /// sequence has a replay left.
-    fn count_loss(
-        &mut self,
-        failure: Failure,
-        worker: WorkerId,
-        made_progress: bool,
-    ) -> Result<(), Failure> {
-        if !matches!(failure, Failure::WorkerLost(_)) {
-            return Err(failure);
-        }
-        self.recent_losses
-            .retain(|(_, when)| when.elapsed() < SAME_LOSS_WINDOW);
-        let is_counted = self.recent_losses.iter().any(|(lost, _)| *lost == worker);
-        if is_counted {
-            return Ok(());
-        }
-        self.recent_losses.push((worker, Instant::now()));
-        self.lost_without_progress = !made_progress;
-        if !self.ticket.excuse_loss() {
-            self.num_losses += 1;
-        }
-        if self.num_losses > self.context.limits.max_replays {
-            return Err(failure);
-        }
-        Ok(())
-    }
-
-    fn is_suspect(&self) -> bool {
-        let max_replays = self.context.limits.max_replays;
-        let is_last_replay = self.num_losses > 0 && self.num_losses == max_replays;
-        self.lost_without_progress || is_last_replay
     }
 
     /// What the sequence needs of its next worker, which must keep the promise of `max_tokens`.
@@ -278,7 +198,7 @@ impl<'a> Sequence<'a> {
             tokens: prompt.tokens + self.generated(),
             context: prompt.context.max(final_length),
             weights_fingerprint: self.weights_fingerprint,
-            suspect: self.is_suspect(),
+            suspect: self.attempts.is_suspect(),
             ..prompt
         }
     }
@@ -287,7 +207,7 @@ impl<'a> Sequence<'a> {
     async fn find_worker(&mut self) -> Result<(), Failure> {
         loop {
             let queue_span = self.context.record.queue_span();
-            let placement = self.ticket.placed().await?;
+            let placement = self.attempts.ticket.placed().await?;
             drop(queue_span);
             if let Some(link) = self.context.fleet.link(placement.worker) {
                 match self.call_worker(link, placement).await {
@@ -296,29 +216,14 @@ impl<'a> Sequence<'a> {
                         return Ok(());
                     }
                     Ok(Err(declined)) => {
-                        self.requeue_declined(declined);
+                        self.attempts.requeue_declined(declined, self.demand());
                         continue;
                     }
-                    Err(failure) => self.count_loss(failure, placement.worker, false)?,
+                    Err(failure) => self.attempts.count_loss(failure, false)?,
                 }
             }
-            self.ticket.requeue(self.demand());
+            self.attempts.ticket.requeue(self.demand());
         }
-    }
-
-    /// Puts the sequence back in the queue, with what its worker said of the pages that it needs.
-    fn requeue_declined(&self, declined: proto::Declined) {
-        self.log_decline(declined.reason());
-        let needed = match declined.reason() {
-            DeclineReason::Unspecified => None,
-            _ => Some(Pages(declined.needed_pages as usize)),
-        };
-        self.ticket.declined(self.demand(), needed);
-    }
-
-    fn log_decline(&self, reason: DeclineReason) {
-        let request_id = self.context.record.caller.request_id.as_str();
-        tracing::debug!(request_id, ?reason, "a worker gave the request back");
     }
 
     async fn call_worker(
@@ -348,7 +253,6 @@ impl<'a> Sequence<'a> {
         self.max_tokens = Some(max_tokens);
         Ok(Ok(WorkerCall {
             stream,
-            worker: placement.worker,
             lease: placement.lease,
             weights_fingerprint,
             has_generated: false,
@@ -365,14 +269,7 @@ impl<'a> Sequence<'a> {
             ..context.sampling
         };
         let grammar = context.request.format.grammar.as_ref();
-        let time_left = context
-            .deadline
-            .map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let outranked = self.ticket.outranked_leases();
         proto::GenerateRequest {
-            lease: placement.lease.0,
-            insists: placement.force_admit,
-            outranks: outranked.iter().map(|lease| lease.0).collect(),
             token_ids: [&context.prompt.ids[..], &self.output_ids].concat(),
             generated: self.output_ids.len() as u32,
             max_tokens: tokens_left.0 as u32,
@@ -386,9 +283,9 @@ impl<'a> Sequence<'a> {
             grammar_compile_bytes: grammar
                 .and_then(|grammar| grammar.compile_bytes.get())
                 .map_or(0, |bytes| bytes.0),
-            timeout: time_left.and_then(|left| left.try_into().ok()),
             cache_scope: settings.cache_scope(&context.record.caller.tenant.cache_scope),
             images: context.prompt.images.to_wire(),
+            ..self.attempts.worker_request(placement, context.deadline)
         }
     }
 }

@@ -27,7 +27,10 @@ struct Watched {
 
 impl Watched {
     async fn start() -> Self {
-        let server = Server::serve(tiny(), &format!("{SMALL_BUDGET} --context 512")).await;
+        Self::watch(Server::serve(tiny(), &format!("{SMALL_BUDGET} --context 512")).await).await
+    }
+
+    async fn watch(server: Server) -> Self {
         server.assert_clean().await;
         let idle_kib = peak_resident_kib(server.process.pid());
         Self { server, idle_kib }
@@ -94,6 +97,18 @@ async fn requests_of_agents_stay_within_the_budget() {
     let watched = Watched::start().await;
     for (name, shape) in shapes::SHAPES_OF_AGENTS {
         watched.alone_and_in_a_crowd(name, &shape(300_000)).await;
+    }
+}
+
+#[tokio::test]
+async fn requests_to_embed_and_to_rerank_stay_within_the_budget() {
+    for (model, shapes) in shapes::SHAPES_OF_RETRIEVAL {
+        let folder = fixture("models").join(model);
+        let watched = Watched::watch(Server::serve(&folder, SMALL_BUDGET).await).await;
+        for (name, shape) in shapes {
+            let outcome = watched.alone_and_in_a_crowd(name, &shape(MIB)).await;
+            assert_eq!(outcome, "ok", "{name}");
+        }
     }
 }
 

@@ -177,6 +177,39 @@ pub fn empty_inputs(size: usize) -> Call {
     )
 }
 
+/// Each model, and the requests for it.
+pub const SHAPES_OF_RETRIEVAL: [(&str, [Shape; 2]); 2] = [
+    (
+        "bert",
+        [
+            ("many texts", |_| embeddings(&list(r#""a""#, 4 * 600))),
+            ("a long text", |size| embeddings(&text("a ", size))),
+        ],
+    ),
+    (
+        "bert_reranker",
+        [
+            ("a long query", |size| {
+                rerank(&text("a ", size), &list(r#""a""#, 4 * 20))
+            }),
+            ("a document to escape", |size| {
+                let escapes = text(r"a\n", size);
+                rerank(r#""a""#, &format!("[{escapes}]"))
+            }),
+        ],
+    ),
+];
+
+fn embeddings(input: &str) -> Call {
+    let body = format!(r#"{{"truncate":true,"input":{input}}}"#);
+    Call::http("/v1/embeddings", body)
+}
+
+fn rerank(query: &str, documents: &str) -> Call {
+    let body = format!(r#"{{"truncate":true,"query":{query},"documents":{documents}}}"#);
+    Call::http("/v1/rerank", body)
+}
+
 pub fn tokenize(prompt: &str) -> Call {
     let request = TokenizeRequest {
         prompt: Some(prompt.to_owned()),

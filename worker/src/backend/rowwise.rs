@@ -27,6 +27,11 @@ pub trait Rowwise {
         Ok(x.f_rms_norm(weight.size(), Some(weight), eps)?)
     }
 
+    /// The input and the result are in f32.
+    fn layer_norm(&self, x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
+        Ok(x.f_layer_norm(weight.size(), Some(weight), Some(bias), eps, false)?)
+    }
+
     /// Rotates the first `count` heads of `[tokens, heads, dim]` in place. The arithmetic is in
     /// f32, so it rounds once.
     fn rotate(&self, heads: &Tensor, count: usize, angles: &Angles) -> Result<()> {
@@ -62,6 +67,11 @@ pub trait Rowwise {
     /// Adds `[tokens, width]` to the residual stream.
     fn add(&self, x: &mut Tensor, more: &Tensor) -> Result<()> {
         Ok(x.f_add_(more).map(drop)?)
+    }
+
+    /// Adds a vector in f32 to each row.
+    fn add_bias(&self, x: &mut Tensor, bias: &Tensor) -> Result<()> {
+        Ok(x.f_add_(bias).map(drop)?)
     }
 
     /// The rows of `x` with these indices.

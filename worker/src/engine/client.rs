@@ -49,7 +49,7 @@ impl Client {
         lease: Lease,
         deadline: Option<Instant>,
     ) -> (Self, mpsc::Receiver<Event>) {
-        let max_tokens = job.max_length.0 - job.cacheable_prefix().tokens.len();
+        let max_tokens = job.max_length.0 - job.tokens_before_logits();
         let (events, receiver) = mpsc::channel(max_tokens + 1);
         let client = Self {
             lease,
@@ -62,6 +62,10 @@ impl Client {
     pub(super) fn tell(&self, event: Event) {
         // Sending fails only if the client has left, which the next turn of the loop notices.
         let _ = self.events.try_send(event);
+    }
+
+    pub(super) fn tell_progress(&self, progress: Progress, num_cached_tokens: Tokens) {
+        self.tell(Event::Progress(progress, num_cached_tokens));
     }
 
     /// A client whose deadline has passed is told so.

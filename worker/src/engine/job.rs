@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use plimsoll_units::Tokens;
+use plimsoll_units::{PageSize, Pages, Tokens};
 
 use super::{
     Lease,
@@ -10,9 +10,24 @@ use super::{
 };
 use crate::{grammar::GrammarFollower, image::Tile, memory::Prefix};
 
-/// A sequence to continue.
+/// What is made of a sequence's tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Generate,
+    /// The tokens become one vector: an embedding, or a score.
+    Pool {
+        /// An encoder takes all the tokens in one step. Its keys and values depend on later
+        /// tokens, so no other sequence can share them.
+        is_for_encoder: bool,
+        /// The position at which the second text of a pair begins.
+        second_text: Option<usize>,
+    },
+}
+
+/// A sequence to continue, or to pool.
 #[derive(Debug, Clone)]
 pub struct Job {
+    pub task: Task,
     /// The prompt and the output so far. There is at least one token, and fewer than `max_length`.
     pub tokens: Vec<u32>,
     /// How many of the tokens are the prompt.
@@ -48,6 +63,7 @@ impl Job {
     /// A job that only continues a prompt, greedily.
     pub fn plain(tokens: Vec<u32>, output: usize, vocabulary: usize) -> Self {
         Self {
+            task: Task::Generate,
             prompt: Tokens(tokens.len()),
             max_length: Tokens(tokens.len() + output),
             tokens,
@@ -68,17 +84,44 @@ impl Job {
         }
     }
 
+    pub fn is_for_encoder(&self) -> bool {
+        matches!(self.task, Task::Pool { is_for_encoder, .. } if is_for_encoder)
+    }
+
+    pub fn second_text(&self) -> Option<usize> {
+        match self.task {
+            Task::Generate => None,
+            Task::Pool { second_text, .. } => second_text,
+        }
+    }
+
+    /// The pages that the tokens span, with the next one if there is to be any.
+    pub fn pages_spanned(&self, page_size: PageSize) -> Pages {
+        let length = Tokens(self.tokens.len());
+        match self.task {
+            Task::Generate => page_size.pages_to_run(length),
+            Task::Pool { .. } => page_size.pages_for(length),
+        }
+    }
+
     pub fn has_long_rope(&self) -> bool {
         self.long_rope_after
             .is_some_and(|after| self.tokens.len() > after.0)
     }
 
-    /// The tokens whose logits nobody needs, which may therefore come from the prefix cache.
-    pub fn cacheable_prefix(&self) -> Prefix<'_> {
-        self.prefix(self.tokens.len() - 1 - self.unscored)
+    /// How many of the first tokens have logits that nobody needs.
+    pub fn tokens_before_logits(&self) -> usize {
+        self.tokens.len() - 1 - self.unscored
     }
 
+    /// The tokens that may come from the prefix cache.
+    pub fn cacheable_prefix(&self) -> Prefix<'_> {
+        self.prefix(self.tokens_before_logits())
+    }
+
+    /// What the prefix cache may know of this many first tokens.
     pub fn prefix(&self, num_tokens: usize) -> Prefix<'_> {
+        let num_tokens = if self.is_for_encoder() { 0 } else { num_tokens };
         Prefix {
             tokens: &self.tokens[..num_tokens],
             tiles: &self.tiles,
@@ -94,6 +137,7 @@ pub enum Progress {
     /// The log-probability of a token that the job came with.
     Scored(SampledToken),
     Generated(SampledToken, Option<Finish>),
+    Pooled(Vec<f32>),
     NonFiniteLogits,
     GrammarTooCostly,
 }

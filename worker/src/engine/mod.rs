@@ -25,7 +25,7 @@ use plimsoll_plan::{StepLimits, options::EngineOptions};
 use plimsoll_units::{Pages, Tokens};
 
 use self::{
-    batcher::{Batcher, ScheduledTile},
+    batcher::{Batcher, ScheduledTile, Step},
     elastic::MemorySnapshot,
     job::Job,
     prefill_budget::PrefillBudget,
@@ -213,7 +213,22 @@ impl Engine {
             self.counters.tiles += 1;
         }
 
-        *attempt = Attempt::Step(step.tokens());
+        *attempt = if step.is_indivisible {
+            Attempt::IndivisibleStep
+        } else {
+            Attempt::Step(step.tokens())
+        };
+        if self.runner.model.pooler.is_some() {
+            self.pool(step)?;
+        } else {
+            self.generate(step, now)?;
+        }
+        self.counters.steps += 1;
+        self.recovery.step_succeeded(now);
+        Ok(())
+    }
+
+    fn generate(&mut self, step: Step, now: Instant) -> Result<()> {
         let (chunks, requests) = self.batcher.model_inputs(&step);
         let will_repeat = self.batcher.will_repeat(&step);
         let sampled = self.runner.step_ahead_if(will_repeat, &chunks, &requests)?;
@@ -221,12 +236,15 @@ impl Engine {
         if step.has_prefill && step.tiles.is_empty() {
             self.prefill_budget.time_step(step.tokens(), now);
         }
+        self.batcher.commit(step, sampled, Client::tell_progress);
+        Ok(())
+    }
+
+    fn pool(&mut self, step: Step) -> Result<()> {
+        let (chunks, _) = self.batcher.model_inputs(&step);
+        let vectors = self.runner.pool(&chunks)?;
         self.batcher
-            .commit(step, sampled, |client, progress, num_cached_tokens| {
-                client.tell(Event::Progress(progress, num_cached_tokens));
-            });
-        self.counters.steps += 1;
-        self.recovery.step_succeeded(now);
+            .commit_pooled(step, vectors, Client::tell_progress);
         Ok(())
     }
 

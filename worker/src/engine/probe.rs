@@ -111,7 +111,11 @@ fn measure_worst_step(runner: &mut Runner, step: StepLimits) -> Result<Bytes> {
     let requests = vec![request; step.sequences];
 
     let baseline = runner.device.restart_peak()?;
-    runner.step(&chunks, &requests)?;
+    if runner.model.pooler.is_some() {
+        runner.pool(&chunks)?;
+    } else {
+        runner.step(&chunks, &requests)?;
+    }
     if let Some(preprocessor) = runner.preprocessor {
         let pixels = vec![0; 3 * preprocessor.tiling.tile.pow(2) as usize];
         runner.encode(&pixels)?;

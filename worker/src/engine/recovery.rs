@@ -31,6 +31,8 @@ pub(super) enum Attempt {
         sequence_index: usize,
     },
     Step(Tokens),
+    /// A step that cannot be halved, although it has several tokens.
+    IndivisibleStep,
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 use plimsoll_kernels::{Gpu, KernelGroup};
 use plimsoll_model::{
     ResolvedModel,
+    config::Pooler,
     headers::{FormatSettings, Headers},
     preprocessor::Preprocessor,
 };
@@ -227,6 +228,13 @@ impl Runner {
     pub fn logits(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>> {
         self.forward(chunks)?
             .map_or(Ok(Vec::new()), |logits| on_host(&logits))
+    }
+
+    /// One forward pass of a model that pools, giving a vector for each chunk.
+    pub fn pool(&mut self, chunks: &[Chunk]) -> Result<Vec<Vec<f32>>> {
+        let numbers = self.logits(chunks)?;
+        let dimensions = self.model.pooler.as_ref().map_or(1, Pooler::dimensions);
+        Ok(numbers.chunks(dimensions).map(<[f32]>::to_vec).collect())
     }
 
     /// Builds every graph, which also loads every kernel of a decode step. Returns the driver's

@@ -9,12 +9,14 @@ mod mixers;
 mod ops;
 mod parts;
 mod per_layer;
+mod pooler;
 mod rotary;
 mod stepwise;
 mod vision;
 
 use std::ops::Range;
 
+use plimsoll_kernels::ops::TableIndex;
 use plimsoll_model::{ResolvedModel, config::distinct_ropes, preprocessor::Preprocessor};
 use plimsoll_plan::{Placement, StageDevice};
 use tch::Tensor;
@@ -23,8 +25,9 @@ use self::{
     fused::Fused,
     layer::Layer,
     ops::{Ops, Residual},
-    parts::{Linear, Norm},
+    parts::{AddedTable, Linear, Norm},
     per_layer::PerLayerEmbeddings,
+    pooler::Pooler,
     rotary::Rotary,
     stepwise::{Sequences, Stepwise},
 };
@@ -48,9 +51,8 @@ pub struct StageInput<'a> {
 pub struct Model {
     embed_tokens: Linear,
     embedding_multiplier: f32,
-    embed_positions: Option<Linear>,
+    added_tables: Vec<AddedTable>,
     per_layer_embeddings: Option<PerLayerEmbeddings>,
-    last_position: usize,
     /// The index of the stage whose device has the embeddings.
     embedding_stage: usize,
     /// One stage for each of the placement's. The last has the norm and the head.
@@ -59,6 +61,8 @@ pub struct Model {
     /// There is no head of its own if it is tied to `embed_tokens`.
     lm_head: Option<Linear>,
     logit_soft_cap: Option<f32>,
+    /// A pooler takes the place of the head.
+    pooler: Option<Pooler>,
     pub vision: Option<Vision>,
 }
 
@@ -70,22 +74,33 @@ impl Model {
         loader_for: impl Fn(StageDevice) -> Loader<'a>,
     ) -> Result<Self> {
         let main = loader_for(StageDevice::Main);
-        // A tower runs on the backend's own operations.
-        let tower_loader = Loader {
+        // A tower and a pooler run on the backend's own operations.
+        let backend_loader = Loader {
             target: None,
             ..main
         };
         let vision = match model.vision.as_ref().zip(preprocessor) {
             Some((vision, preprocessor)) => {
-                Some(Vision::load(&tower_loader, vision, preprocessor)?)
+                Some(Vision::load(&backend_loader, vision, preprocessor)?)
             }
             None => None,
         };
 
         let table_loader = loader_for(placement.embedding_device(model));
-        let load_table = |table| Linear::load_table(&table_loader, table);
-        let embed_tokens = load_table(&model.embed_tokens)?;
-        let embed_positions = model.embed_positions.as_ref().map(load_table).transpose()?;
+        let embed_tokens = Linear::load_table(&table_loader, &model.embed_tokens)?;
+        let mut added_tables = Vec::new();
+        for (table, index) in [
+            (&model.embed_token_types, TableIndex::TokenType),
+            (&model.embed_positions, TableIndex::Position),
+        ] {
+            if let Some(table) = table {
+                added_tables.push(AddedTable::load(&table_loader, table, index)?);
+            }
+        }
+        let pooler = match &model.pooler {
+            Some(pooler) => Some(Pooler::load(&backend_loader, pooler)?),
+            None => None,
+        };
         let lm_head = if model.tied_embeddings {
             None
         } else {
@@ -110,20 +125,20 @@ impl Model {
         Ok(Self {
             embed_tokens,
             embedding_multiplier: model.embedding_multiplier,
-            embed_positions,
+            added_tables,
             per_layer_embeddings,
-            last_position: model.max_positions.0 - 1,
             embedding_stage: placement.embedding_stage(model),
             stages,
             norm: Norm::load(&main, &model.norm)?,
             lm_head,
             logit_soft_cap: model.logit_soft_cap,
+            pooler,
             vision,
         })
     }
 
     /// Adds the chunks to the cache, and returns `[logit rows, vocabulary]` if there are any such
-    /// rows.
+    /// rows. A model that pools returns `[chunks, dimensions]`.
     ///
     /// `inputs` has an entry for each stage, which is `None` if `kernels` do all of its work. Each
     /// stage runs as many of its layers as the cache has slots for.
@@ -173,6 +188,11 @@ impl Model {
             }
         }
 
+        let ops = ops_of(last)?;
+        if let Some(pooler) = &self.pooler {
+            let normed = ops.norm(&mut residual, &self.norm, None)?;
+            return pooler.forward(&normed.rows, chunks).map(Some);
+        }
         let has_logits = match kernels {
             Some(step) => step.shape.logit_rows > 0,
             None => chunks.iter().any(|chunk| chunk.logit_rows > 0),
@@ -180,7 +200,6 @@ impl Model {
         if !has_logits {
             return Ok(None);
         }
-        let ops = ops_of(last)?;
         let lm_head = self.lm_head.as_ref().unwrap_or(&self.embed_tokens);
         let normed = ops.final_norm(&mut residual, &self.norm, lm_head)?;
         let logits = ops.linear(lm_head, &normed)?;
@@ -213,8 +232,8 @@ impl Model {
             }
             first_row += chunk.tokens.len();
         }
-        if let Some(table) = &self.embed_positions {
-            ops.add_positions(&mut hidden, table, self.last_position)?;
+        for table in &self.added_tables {
+            ops.add_embeddings(&mut hidden, table)?;
         }
         Ok(hidden)
     }

@@ -9,7 +9,7 @@ use tch::Tensor;
 use super::{
     feed_forward::Experts,
     mixers::{GatedDeltaNet, SelfAttention},
-    parts::{Linear, Norm},
+    parts::{AddedTable, Linear, Norm},
 };
 use crate::Result;
 
@@ -74,8 +74,8 @@ pub trait Ops {
     /// The step's tokens, looked up in a table and multiplied: `[tokens, hidden]`, f32.
     fn embed(&self, table: &Linear, multiplier: f32) -> Result<Tensor>;
 
-    /// Adds the rows of a table for the tokens' positions. `last` is its last row.
-    fn add_positions(&self, hidden: &mut Tensor, table: &Linear, last: usize) -> Result<()>;
+    /// Adds the rows of a table for the tokens' positions, or for their types.
+    fn add_embeddings(&self, hidden: &mut Tensor, table: &AddedTable) -> Result<()>;
 
     /// Starts a residual stream on its own device.
     fn receive(&self, hidden: Tensor) -> Result<Residual>;

@@ -9,6 +9,7 @@
 
 use std::rc::Rc;
 
+use plimsoll_kernels::ops::TableIndex;
 use plimsoll_model::config;
 use plimsoll_plan::{MatrixKernel, MatrixUse};
 use tch::{Device, Kind, Tensor};
@@ -28,6 +29,7 @@ pub struct Linear {
     matrices: Matrices,
     /// The bias is in f32.
     pub bias: Option<Tensor>,
+    rowwise: Rc<dyn Rowwise>,
 }
 
 enum Matrices {
@@ -65,7 +67,11 @@ impl Linear {
         } else {
             None
         };
-        Ok(Self { matrices, bias })
+        Ok(Self {
+            matrices,
+            bias,
+            rowwise: backend.rowwise(),
+        })
     }
 
     /// Returns `None` if the matrices are laid out for a backend.
@@ -93,10 +99,10 @@ impl Linear {
                 Tensor::f_cat(&outputs.collect::<Result<Vec<_>>>()?, 1)?
             }
         };
-        match &self.bias {
-            Some(bias) => Ok(out.f_add_(bias)?),
-            None => Ok(out),
+        if let Some(bias) = &self.bias {
+            self.rowwise.add_bias(&mut out, bias)?;
         }
+        Ok(out)
     }
 
     /// Uses the weight as a table, and gives these rows of it in f32.
@@ -113,6 +119,7 @@ pub struct Norm {
     /// Only a layer norm has one.
     pub bias: Option<Tensor>,
     pub eps: f64,
+    pub replaces_stream: bool,
     activations: Kind,
     rowwise: Rc<dyn Rowwise>,
 }
@@ -130,6 +137,7 @@ impl Norm {
             weight: loader.upload(&weight)?,
             bias: loader.vector_if_any(&norm.bias)?,
             eps: norm.eps,
+            replaces_stream: norm.replaces_stream,
             activations: loader.backend.layout().activations,
             rowwise: loader.backend.rowwise(),
         })
@@ -143,24 +151,48 @@ impl Norm {
 
     /// From the residual stream to the backend's activations.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let normed = self.in_f32(x)?;
-        Ok(if self.activations == Kind::Float {
-            normed
-        } else {
-            normed.f_to_kind(self.activations)?
-        })
+        self.as_activations(self.in_f32(x)?)
+    }
+
+    /// Like [`forward`](Self::forward), for a norm that may replace the stream.
+    pub fn forward_on_stream(&self, stream: &mut Tensor) -> Result<Tensor> {
+        let normed = self.in_f32(stream)?;
+        if self.replaces_stream {
+            *stream = normed.shallow_clone();
+        }
+        self.as_activations(normed)
     }
 
     pub fn in_f32(&self, x: &Tensor) -> Result<Tensor> {
         match &self.bias {
-            Some(bias) => Ok(x.f_layer_norm(
-                self.weight.size(),
-                Some(&self.weight),
-                Some(bias),
-                self.eps,
-                false,
-            )?),
+            Some(bias) => self.rowwise.layer_norm(x, &self.weight, bias, self.eps),
             None => self.rowwise.rms_norm(x, &self.weight, self.eps),
         }
+    }
+
+    fn as_activations(&self, normed: Tensor) -> Result<Tensor> {
+        if self.activations == Kind::Float {
+            return Ok(normed);
+        }
+        Ok(normed.f_to_kind(self.activations)?)
+    }
+}
+
+/// A table whose rows are added to the tokens' embeddings.
+pub struct AddedTable {
+    pub rows: Linear,
+    pub index: TableIndex,
+    /// A larger index takes this row. The start-up probe may pass the last position, and RoBERTa
+    /// has one token type.
+    pub last_row: usize,
+}
+
+impl AddedTable {
+    pub fn load(loader: &Loader, table: &config::Linear, index: TableIndex) -> Result<Self> {
+        Ok(Self {
+            rows: Linear::load_table(loader, table)?,
+            index,
+            last_row: table.outputs() - 1,
+        })
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use plimsoll_model::text::TextFiles;
+use plimsoll_model::{
+    config::{Pooler, PoolerHead},
+    text::{Prompts, TextFiles},
+};
 use plimsoll_plan::{MemoryPlan, tile_workspace};
 use plimsoll_proto::{legacy, v1 as public, worker::v1 as proto};
 use prost::Message;
@@ -20,7 +23,8 @@ pub(super) struct Description {
     /// The fields that differ for a scheduler of protocol version 0. They are sent after the others,
     /// because protobuf keeps the last value of a field.
     version_0_fields: Vec<u8>,
-    has_recurrent_state: bool,
+    /// What keeps a scheduler of version 0 from serving the model, if anything does.
+    beyond_version_0: Option<&'static str>,
 }
 
 impl Description {
@@ -45,9 +49,16 @@ impl Description {
             image_bytes: plan.images.0,
             tile_workspace_bytes: tile_workspace(&runner.model, &runner.target).0,
         };
+        let beyond_version_0 = if description.state_pages > 0 {
+            Some("has recurrent state, which the scheduler is too old to book")
+        } else if runner.model.pooler.is_some() {
+            Some("embeds or reranks, which the scheduler is too old to ask for")
+        } else {
+            None
+        };
         Self {
             version_0_fields: version_0_fields(&description, plan).encode_to_vec(),
-            has_recurrent_state: description.state_pages > 0,
+            beyond_version_0,
             encoded: description.encode_to_vec().into(),
         }
     }
@@ -55,11 +66,9 @@ impl Description {
     pub fn pieces(&self, protocol_version: u32) -> Result<Vec<proto::DescribeResponse>, Status> {
         let mut pieces: Vec<&[u8]> = self.encoded.chunks(PIECE_BYTES).collect();
         if protocol_version == 0 {
-            if self.has_recurrent_state {
-                return Err(Status::failed_precondition(
-                    "this model has recurrent state, which the scheduler is too old to book; \
-                     upgrade the scheduler",
-                ));
+            if let Some(problem) = self.beyond_version_0 {
+                let message = format!("this model {problem}; upgrade the scheduler");
+                return Err(Status::failed_precondition(message));
             }
             pieces.push(&self.version_0_fields);
         }
@@ -78,11 +87,14 @@ fn model(name: &str, text: TextFiles, runner: &Runner) -> proto::Model {
         tiles: Some(tiling::to_wire(&preprocessor.tiling)),
         ..Default::default()
     });
+    let pooler = runner.model.pooler.as_ref();
+    let pooling = pooler.map(|pooler| pooling(pooler, text.prompts));
     let mut defaults = text.defaults;
     defaults.end_token_ids.retain(|&id| id < vocab_size);
     proto::Model {
         name: name.to_owned(),
         vision,
+        pooling,
         skips_towers: runner.model.skips_towers,
         vocab_size,
         tokenizer_json: text.tokenizer_json.into_bytes(),
@@ -99,6 +111,20 @@ fn model(name: &str, text: TextFiles, runner: &Runner) -> proto::Model {
             ..Default::default()
         }),
         max_tokens: defaults.max_tokens,
+    }
+}
+
+fn pooling(pooler: &Pooler, prompts: Prompts) -> proto::Pooling {
+    let (task, normalizes) = match pooler.head {
+        PoolerHead::Embedding { normalizes, .. } => (proto::PoolingTask::Embed, normalizes),
+        PoolerHead::Score(_) => (proto::PoolingTask::Rerank, false),
+    };
+    proto::Pooling {
+        task: task.into(),
+        dimensions: pooler.dimensions() as u32,
+        normalizes,
+        prompts: prompts.by_name.into_iter().collect(),
+        default_prompt_name: prompts.default_name,
     }
 }
 

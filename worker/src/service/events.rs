@@ -62,6 +62,10 @@ fn to_wire(event: Event) -> Response {
             Progress::Generated(sampled, finish) => {
                 WireEvent::Token(token(sampled, finish, cached))
             }
+            Progress::Pooled(vector) => WireEvent::Pooled(proto::Pooled {
+                vector,
+                cached_tokens: cached.0 as u32,
+            }),
             Progress::NonFiniteLogits => return Err(Failure::NonFiniteLogits.into()),
             Progress::GrammarTooCostly => return Err(Failure::ConstraintTooComplex.into()),
         },

@@ -25,6 +25,8 @@ pub struct Identity {
     pub(super) status: public::WorkerStatus,
     pub(super) plan: MemoryPlan,
     pub(super) vocab_size: usize,
+    pub(super) pools: bool,
+    pub(super) is_encoder: bool,
     /// The most that any report has given as used. The engine's own peak leaves grammars out.
     peak_bytes: AtomicU64,
 }
@@ -60,6 +62,8 @@ impl Identity {
             status,
             plan: plan.clone(),
             vocab_size: runner.model.vocab_size,
+            pools: runner.model.pooler.is_some(),
+            is_encoder: runner.model.is_encoder(),
             peak_bytes: AtomicU64::new(0),
         }
     }

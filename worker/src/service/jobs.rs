@@ -2,13 +2,16 @@
 //! for every stream, so the worker trusts nobody.
 
 use plimsoll_model::text::REPETITION_PENALTIES;
-use plimsoll_proto::{Failure, MAX_LOGPROBS, v1 as public, worker::v1::GenerateRequest};
+use plimsoll_proto::{
+    Failure, MAX_LOGPROBS, v1 as public,
+    worker::v1::{GenerateRequest, Pool},
+};
 use plimsoll_units::{Bytes, Tokens};
 
 use super::Identity;
 use crate::engine::{
     Lease,
-    job::Job,
+    job::{Job, Task},
     sampling::{Penalties, Sampling},
 };
 
@@ -17,7 +20,41 @@ pub(super) async fn read(
     request: GenerateRequest,
     worker: &Identity,
 ) -> Result<Option<Job>, Failure> {
-    validate(&request, worker)?;
+    check_tokens(&request, worker)?;
+    if request.pool.is_some() != worker.pools {
+        let rule = "must be set exactly if the model pools";
+        return Err(Failure::invalid("pool", rule));
+    }
+    match request.pool {
+        Some(pool) => pooling_job(request, pool, worker).map(Some),
+        None => generating_job(request, worker).await,
+    }
+}
+
+fn pooling_job(request: GenerateRequest, pool: Pool, worker: &Identity) -> Result<Job, Failure> {
+    let length = Tokens(request.token_ids.len());
+    if length == Tokens(0) || length > worker.plan.max_context {
+        let rule = "must not be empty, and must fit the context";
+        return Err(Failure::invalid("token_ids", rule));
+    }
+    Ok(Job {
+        task: Task::Pool {
+            is_for_encoder: worker.is_encoder,
+            second_text: pool.second_text.map(|position| position as usize),
+        },
+        force_admit: request.insists,
+        outranks: request.outranks.into_iter().map(Lease).collect(),
+        scope: request.cache_scope,
+        // The vector is the job's one output.
+        ..Job::plain(request.token_ids, 1, worker.vocab_size)
+    })
+}
+
+async fn generating_job(
+    request: GenerateRequest,
+    worker: &Identity,
+) -> Result<Option<Job>, Failure> {
+    check_settings(&request, worker)?;
     let Some(sampling) = request.sampling.filter(is_in_range) else {
         return Err(Failure::invalid("sampling", "is out of range"));
     };
@@ -50,6 +87,7 @@ pub(super) async fn read(
     }
 
     Ok(Some(Job {
+        task: Task::Generate,
         min_length: prompt + Tokens(request.min_tokens as usize),
         max_length: Tokens(tokens.len() + request.max_tokens as usize),
         tokens,
@@ -80,14 +118,19 @@ pub(super) async fn read(
     }))
 }
 
-fn validate(request: &GenerateRequest, worker: &Identity) -> Result<(), Failure> {
+fn check_tokens(request: &GenerateRequest, worker: &Identity) -> Result<(), Failure> {
+    let listed = request.token_ids.iter().chain(&request.stop_token_ids);
+    let mut ids = listed.chain(request.logit_bias.keys());
+    if ids.any(|&id| id as usize >= worker.vocab_size) {
+        let rule = "must all be in the vocabulary";
+        return Err(Failure::invalid("token_ids", rule));
+    }
+    Ok(())
+}
+
+fn check_settings(request: &GenerateRequest, worker: &Identity) -> Result<(), Failure> {
     let refuse = |field, rule: &str| Err(Failure::invalid(field, rule));
     let tokens = &request.token_ids;
-    let biased = request.logit_bias.keys();
-    let mut ids = tokens.iter().chain(&request.stop_token_ids).chain(biased);
-    if ids.any(|&id| id as usize >= worker.vocab_size) {
-        return refuse("token_ids", "must all be in the vocabulary");
-    }
     if request.logit_bias.values().any(|bias| !bias.is_finite()) {
         return refuse("logit_bias", "must be finite");
     }

@@ -17,6 +17,7 @@ mod max_gap;
 mod offload;
 mod packed;
 mod plan;
+mod pooling;
 mod rig;
 mod sampling;
 mod sharing;

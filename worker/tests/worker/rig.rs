@@ -242,7 +242,7 @@ pub fn teach(
                     target: &states[index].1,
                 },
                 has_long_rope: long_rope_after.is_some_and(|after| prompt > after.0),
-                tiles: &[],
+                ..Chunk::default()
             });
             if end >= prompt {
                 owners.push((index, end - prompt));

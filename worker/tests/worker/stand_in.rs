@@ -20,6 +20,7 @@ pub struct Stream {
     pub job: Job,
     /// The scores of its prompt, if it asked for them, and then of its output.
     pub sampled: Vec<SampledToken>,
+    pub pooled: Option<Vec<f32>>,
     pub cached: Option<Tokens>,
     pub handed_back: usize,
     /// Why it was last declined or handed back.
@@ -33,7 +34,8 @@ pub struct Stream {
 
 impl Stream {
     fn is_done(&self) -> bool {
-        self.has_overflowed || Tokens(self.job.tokens.len()) == self.job.max_length
+        let is_full = Tokens(self.job.tokens.len()) == self.job.max_length;
+        self.has_overflowed || self.pooled.is_some() || is_full
     }
 
     fn next_event(&mut self) -> Option<Event> {
@@ -60,6 +62,10 @@ impl Stream {
                     self.job.tokens.push(sampled.token);
                     self.sampled.push(sampled);
                     self.cached.get_or_insert(cached);
+                }
+                Event::Progress(Progress::Pooled(vector), cached) => {
+                    self.pooled = Some(vector);
+                    self.cached = Some(cached);
                 }
                 Event::Progress(Progress::NonFiniteLogits, _) if self.may_overflow => {
                     self.has_overflowed = true;
@@ -120,6 +126,7 @@ impl StandIn {
         self.streams.push(Stream {
             job,
             sampled: Vec::new(),
+            pooled: None,
             cached: None,
             handed_back: 0,
             declined: None,

@@ -47,6 +47,8 @@ impl Case for AttentionCase {
                     first_page,
                     pages,
                     has_long_rope: scheduled.len() % 2 == 1,
+                    is_bidirectional: self.heads.is_bidirectional,
+                    second_text: None,
                 });
                 *length += new;
             }

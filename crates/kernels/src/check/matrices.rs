@@ -9,7 +9,7 @@ use super::{Bench, Case, Columns};
 use crate::{
     Encoding, Kernel, Matrix, PackedRows, PackedWeights, Result,
     blocks::{BlockLayout, BlockPanels},
-    ops::{Activate, Dequantize, Embed, Formula, Matmul},
+    ops::{Activate, Dequantize, Embed, Formula, Matmul, TableIndex},
     sizes::KERNEL_TILE_ROWS,
     step::{FROM_LAST_STEP, Row, SampleResult},
 };
@@ -153,6 +153,7 @@ impl Case for EmbedCase {
             Row {
                 token,
                 position: any_row() + 1,
+                token_type: index % 2,
                 ..Row::PADDING
             }
         };
@@ -170,15 +171,16 @@ impl Case for EmbedCase {
             residual: bench.unwritten(self.tokens * columns)?,
             tokens: self.tokens as u32,
             multiplier: 1.5,
-            is_for_positions: 0,
-        };
-        let positions = Embed {
-            is_for_positions: 1,
-            ..tokens
+            index: TableIndex::Token,
         };
         let residual = tokens.residual;
-        bench.launch(tokens)?;
-        bench.launch(positions)?;
+        for index in [
+            TableIndex::Token,
+            TableIndex::Position,
+            TableIndex::TokenType,
+        ] {
+            bench.launch(Embed { index, ..tokens })?;
+        }
         bench.read(residual, self.tokens * columns)
     }
 }

@@ -10,6 +10,8 @@ use crate::{
 pub enum NormKind {
     Rms,
     Layer,
+    /// A layer norm whose result also replaces the stream.
+    PostLayer,
     /// The stream goes to the output as it is.
     Identity,
     /// There is no output.
@@ -36,6 +38,7 @@ impl Case for NormCase {
         let indices = bench.shuffled(stream_rows);
         let residual = bench.floats(stream_rows * width, 4.0)?;
         let out = bench.unwritten(rows * width)?;
+        let has_bias = matches!(self.kind, NormKind::Layer | NormKind::PostLayer);
         let kernel = AddNorm {
             residual,
             update: self.update(bench, stream_rows)?,
@@ -45,7 +48,7 @@ impl Case for NormCase {
                 Ptr::NULL
             },
             weight: bench.floats_if(self.kind != NormKind::Identity, width, 2.0)?,
-            bias: bench.floats_if(self.kind == NormKind::Layer, width, 1.0)?,
+            bias: bench.floats_if(has_bias, width, 1.0)?,
             arrangement: bench.arrangement(self.columns, width)?,
             out: if self.kind == NormKind::None {
                 Ptr::NULL
@@ -55,6 +58,7 @@ impl Case for NormCase {
             rows: rows as u32,
             width: width as u32,
             eps: 0.1,
+            replaces_stream: (self.kind == NormKind::PostLayer).into(),
         };
         bench.launch(kernel)?;
         let mut results = bench.read_numbers(out, rows * width)?;

@@ -48,7 +48,7 @@ impl Suite {
         let linears = config
             .dense_linears()
             .chain(config.tables())
-            .chain(&config.embed_positions);
+            .chain(config.added_tables());
         let mut matrices = Vec::new();
         for linear in linears.filter(|linear| on_kernels(linear)) {
             for module in &linear.modules {
@@ -237,7 +237,7 @@ impl MatrixKind {
     }
 }
 
-fn norm_cases() -> [NormCase; 5] {
+fn norm_cases() -> [NormCase; 6] {
     let rms = NormCase {
         rows: 3,
         width: 1152,
@@ -253,6 +253,11 @@ fn norm_cases() -> [NormCase; 5] {
             width: 1027,
             kind: NormKind::Layer,
             gathers: true,
+            columns: Columns::Reordered,
+            ..rms
+        },
+        NormCase {
+            kind: NormKind::PostLayer,
             columns: Columns::Reordered,
             ..rms
         },
@@ -285,7 +290,7 @@ fn activate_cases(formula: Formula) -> [ActivateCase; 2] {
     })
 }
 
-fn attention_cases(dim: usize) -> [AttentionCase; 2] {
+fn attention_cases(dim: usize) -> [AttentionCase; 3] {
     let plain = AttentionCase {
         heads: Heads::new(6, 2, dim),
         // Prompts, a decode that is split, a decode that opens a page, a mixed batch, and a chunk
@@ -310,7 +315,16 @@ fn attention_cases(dim: usize) -> [AttentionCase; 2] {
         columns: Columns::Reordered,
         ..plain.clone()
     };
-    [plain, with_every_setting]
+    let of_encoder = AttentionCase {
+        heads: Heads {
+            is_bidirectional: true,
+            ..Heads::new(1, 1, dim)
+        },
+        steps: vec![vec![37, 3]],
+        pairs: 0,
+        ..plain.clone()
+    };
+    [plain, with_every_setting, of_encoder]
 }
 
 fn delta_net_case(key_dim: usize) -> DeltaNetCase {

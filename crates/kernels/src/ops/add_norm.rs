@@ -50,6 +50,7 @@ pub struct AddNorm {
     pub rows: u32,
     pub width: u32,
     pub eps: f32,
+    pub replaces_stream: u32,
 }
 
 impl AddNorm {
@@ -66,6 +67,7 @@ impl AddNorm {
             rows: rows as u32,
             width: width as u32,
             eps: 0.0,
+            replaces_stream: 0,
         }
     }
 }
@@ -107,6 +109,11 @@ impl Kernel for AddNorm {
                 rms_norm(&mut values, self.weight.optional_slice(width), self.eps);
                 for (value, &bias) in values.iter_mut().zip(bias.unwrap_or_default()) {
                     *value += f64::from(bias);
+                }
+                if self.replaces_stream != 0 {
+                    for (stream, &value) in hidden.iter_mut().zip(&values) {
+                        *stream = value as f32;
+                    }
                 }
                 self.arrangement
                     .store(numbers, values, self.out.row(row, width));

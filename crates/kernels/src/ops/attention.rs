@@ -89,11 +89,10 @@ impl Attention {
         let dim = self.head_dim as usize;
         let kv_heads = self.kv_heads as usize;
         let first_position = task.first_page as usize * PAGE_TOKENS;
-        let last_position = task.position as usize
-            + (task.first_query + task.queries - 1) as usize / self.group_size();
+        let last_token = (task.first_query + task.queries - 1) as usize / self.group_size();
         let mut keys = Vec::new();
         let mut values = Vec::new();
-        let end_position = (task.end_page as usize * PAGE_TOKENS).min(last_position + 1);
+        let end_position = (task.end_page as usize * PAGE_TOKENS).min(task.end_of_seen(last_token));
         for position in first_position..end_position {
             let head = position % PAGE_TOKENS * 2 * kv_heads + kv_head;
             // SAFETY: as the caller of `reference` promises.
@@ -130,7 +129,7 @@ impl Attention {
         // SAFETY: as the caller of `reference` promises.
         let channels = numbers.load(unsafe { self.qkv.row(row * row_heads + head, dim) });
 
-        let end = task.position as usize + token + 1;
+        let end = task.end_of_seen(token);
         let start = if self.window == 0 {
             0
         } else {

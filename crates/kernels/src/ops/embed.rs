@@ -1,10 +1,20 @@
-//! Looking tokens or positions up in a table.
+//! Looking tokens, positions or token types up in a table.
 
 use super::{PAIR_THREADS, pair_grid};
 use crate::{
     Arrangement, Kernel, KernelGroup, Matrix, NumberType, Program, Ptr,
     step::{FROM_LAST_STEP, Row, SampleResult},
 };
+
+/// What a table has a row for. The rows for tokens start the residual stream, and the others are
+/// added to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum TableIndex {
+    Token,
+    Position,
+    TokenType,
+}
 
 #[repr(C)]
 pub struct Embed {
@@ -16,7 +26,7 @@ pub struct Embed {
     pub residual: Ptr<f32>,
     pub multiplier: f32,
     pub tokens: u32,
-    pub is_for_positions: u32,
+    pub index: TableIndex,
 }
 
 impl Embed {
@@ -26,7 +36,8 @@ impl Embed {
     /// As for [`Kernel::reference`].
     pub unsafe fn indices(&self) -> Vec<u32> {
         let index = |row: &Row| match row.token {
-            _ if self.is_for_positions != 0 => row.position,
+            _ if self.index == TableIndex::Position => row.position,
+            _ if self.index == TableIndex::TokenType => row.token_type,
             FROM_LAST_STEP.. => {
                 let result = self.results.at((row.token - FROM_LAST_STEP) as usize);
                 // SAFETY: as the caller promises.
@@ -65,10 +76,10 @@ impl Kernel for Embed {
                 self.arrangement.scale(&mut values);
                 for (out, value) in self.residual.row(row, values.len()).iter_mut().zip(values) {
                     let value = value * f64::from(self.multiplier);
-                    *out = if self.is_for_positions != 0 {
-                        *out + value as f32
-                    } else {
+                    *out = if self.index == TableIndex::Token {
                         value as f32
+                    } else {
+                        *out + value as f32
                     };
                 }
             }

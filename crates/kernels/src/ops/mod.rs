@@ -21,7 +21,7 @@ pub use self::{
     combine::Combine,
     delta_net::{DeltaChunked, DeltaConv, DeltaNet, DeltaNorm, DeltaRecurrent},
     dequantize::Dequantize,
-    embed::Embed,
+    embed::{Embed, TableIndex},
     matmul::{ExpertMatmul, Matmul},
     rope_store::RopeStore,
     route::{Route, SortRoutes, choose_experts},

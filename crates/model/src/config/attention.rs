@@ -80,6 +80,8 @@ pub struct Heads {
     pub has_own_kv: bool,
     /// Whether each head's result is multiplied by the sigmoid of a gate.
     pub has_gates: bool,
+    /// Whether a token attends to the later tokens of its step too, as in an encoder.
+    pub is_bidirectional: bool,
 }
 
 impl Heads {
@@ -94,6 +96,7 @@ impl Heads {
             soft_cap: None,
             has_own_kv: true,
             has_gates: false,
+            is_bidirectional: false,
         }
     }
 
@@ -109,6 +112,16 @@ impl Heads {
     pub fn first_seen(self, position: usize) -> usize {
         self.window
             .map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// The position after the latest that the token at `position` attends to, in a sequence of
+    /// `length` tokens.
+    pub fn end_of_seen(self, position: usize, length: usize) -> usize {
+        if self.is_bidirectional {
+            length
+        } else {
+            position + 1
+        }
     }
 
     /// The query heads that share one key head.

@@ -1,5 +1,7 @@
 //! `config.json`: a model's architecture and sizes.
 
+pub mod sentence_transformers;
+
 mod attention;
 mod blocks;
 mod compressed_tensors;
@@ -11,6 +13,7 @@ mod gptq_awq;
 mod keys;
 mod layer;
 mod parts;
+mod pooler;
 mod quant_method;
 mod small_floats;
 mod vision;
@@ -19,6 +22,7 @@ use std::path::Path;
 
 use plimsoll_units::Tokens;
 
+use self::sentence_transformers::Pipeline;
 pub(crate) use self::small_floats::fp8;
 pub use self::{
     attention::{Attention, Heads},
@@ -28,6 +32,7 @@ pub use self::{
     experts::{Experts, MAX_EXPERTS, Router, SharedExpert},
     layer::{FeedForward, Layer, Mixer, Mlp, Norms, PerLayerInput},
     parts::{Activation, Linear, Module, Norm, Rows, Stored, Vector},
+    pooler::{Classifier, Pooler, PoolerHead, PoolingMode},
     quant_method::FILES as QUANTIZATION_FILES,
     vision::{Family, Tower, Vision},
 };
@@ -56,6 +61,9 @@ pub struct ModelSpec {
     pub embedding_multiplier: f32,
     /// Learned position embeddings, which are added to those of the tokens.
     pub embed_positions: Option<Linear>,
+    /// An encoder adds the first row to the tokens of a pair's first text, and any second row to
+    /// those of the other.
+    pub embed_token_types: Option<Linear>,
     pub per_layer_embeddings: Option<PerLayerEmbeddings>,
     /// At least one layer has attention with a KV cache.
     pub layers: Vec<Layer>,
@@ -65,6 +73,8 @@ pub struct ModelSpec {
     pub tied_embeddings: bool,
     /// A logit `x` becomes `cap × tanh(x / cap)`.
     pub logit_soft_cap: Option<f32>,
+    /// A model that has this embeds or reranks, and has no logits.
+    pub pooler: Option<Pooler>,
     /// Only a model that takes images has this.
     pub vision: Option<Vision>,
     /// Whether the checkpoint has towers for images or sound that Plimsoll does not run.
@@ -115,7 +125,15 @@ impl ModelSpec {
             )
         };
         let file = JsonFile::read(&path)?.ok_or_else(missing)?;
-        quant_method::apply(folder, &file, Self::of_config(&file)?)
+        let pipeline = Pipeline::read(folder)?;
+        let mut spec = if pipeline.embeds() {
+            // A class names a head, which an embedder's checkpoint need not have.
+            Self::of_config(&file.ignoring(&["architectures"]))?
+        } else {
+            Self::of_config(&file)?
+        };
+        pipeline.apply(&file, &mut spec)?;
+        quant_method::apply(folder, &file, spec)
     }
 
     /// A model of floats that has only these parts, and a head of its own.
@@ -129,12 +147,14 @@ impl ModelSpec {
             embed_tokens,
             embedding_multiplier: 1.0,
             embed_positions: None,
+            embed_token_types: None,
             per_layer_embeddings: None,
             layers,
             norm,
             lm_head: Linear::table("lm_head", vocab_size, hidden_size),
             tied_embeddings: false,
             logit_soft_cap: None,
+            pooler: None,
             vision: None,
             skips_towers: false,
             skipped_tensors: Vec::new(),
@@ -143,6 +163,24 @@ impl ModelSpec {
             act_order: false,
             stated_block: None,
         }
+    }
+
+    /// The model then has no head of its own to load, just as if its embeddings were tied.
+    fn replace_head_with(&mut self, pooler: Pooler) {
+        self.pooler = Some(pooler);
+        self.tied_embeddings = true;
+        self.skipped_tensors.push("lm_head.".to_owned());
+    }
+
+    /// Whether each token attends to the later ones too. An input is then computed in one step.
+    pub fn is_encoder(&self) -> bool {
+        self.attentions()
+            .any(|attention| attention.heads.is_bidirectional)
+    }
+
+    /// The logits that the model gives for a token.
+    pub fn num_logits(&self) -> usize {
+        self.output_matrix().map_or(0, Linear::outputs)
     }
 
     /// Says how much to add to the stored weights of the final norm, of those around each part of a
@@ -205,13 +243,14 @@ impl ModelSpec {
         [&self.embed_tokens].into_iter().chain(lm_head)
     }
 
-    /// The matrix that gives the logits.
-    pub fn output_matrix(&self) -> &Linear {
-        if self.tied_embeddings {
-            &self.embed_tokens
-        } else {
-            &self.lm_head
-        }
+    /// The tables whose rows are added to the tokens' embeddings.
+    pub fn added_tables(&self) -> impl Iterator<Item = &Linear> {
+        self.embed_positions.iter().chain(&self.embed_token_types)
+    }
+
+    /// The matrix that gives the logits, unless the model pools.
+    pub fn output_matrix(&self) -> Option<&Linear> {
+        self.tables().last().filter(|_| self.pooler.is_none())
     }
 
     /// The matrices that multiply every token of a step.
@@ -230,10 +269,11 @@ impl ModelSpec {
             .iter()
             .flat_map(|vision| vision.linears().chain([&vision.tower.positions]));
         self.tables()
-            .chain(&self.embed_positions)
+            .chain(self.added_tables())
             .chain(per_layer.map(|embeddings| &embeddings.table))
             .chain(self.dense_linears())
             .chain(self.experts().flat_map(Experts::routed_linears))
+            .chain(self.pooler.iter().flat_map(Pooler::linears))
             .chain(vision)
     }
 

@@ -58,6 +58,8 @@ pub struct Norm {
     pub multiplier: f32,
     /// A layer norm has a bias, and subtracts the mean. An RMS norm does neither.
     pub bias: Option<Vector>,
+    /// The result is not only the input of a part of a layer, but also the new residual stream.
+    pub replaces_stream: bool,
 }
 
 /// Modules that share an input, and run as one matmul. A table of embeddings is a `Linear` too.
@@ -98,6 +100,8 @@ pub enum Rows {
     /// The matrix is blocks of this many rows, of which the module takes every other.
     EvenBlocks(usize),
     OddBlocks(usize),
+    /// The module takes all but this many first rows.
+    After(usize),
 }
 
 impl Vector {
@@ -122,6 +126,7 @@ impl Norm {
             weight_offset: 0.0,
             multiplier: 1.0,
             bias: None,
+            replaces_stream: false,
         }
     }
 
@@ -136,6 +141,13 @@ impl Norm {
         Self {
             bias: Some(Vector::new(format!("{module}.bias"), size)),
             ..Self::rms(module, size, eps)
+        }
+    }
+
+    pub(super) fn replacing_stream(self) -> Self {
+        Self {
+            replaces_stream: true,
+            ..self
         }
     }
 
@@ -168,6 +180,7 @@ impl Module {
         match self.rows {
             Rows::All => self.outputs,
             Rows::EvenBlocks(_) | Rows::OddBlocks(_) => 2 * self.outputs,
+            Rows::After(skipped) => skipped + self.outputs,
         }
     }
 
@@ -177,6 +190,7 @@ impl Module {
             Rows::All => output,
             Rows::EvenBlocks(block) => output + output / block * block,
             Rows::OddBlocks(block) => output + output / block * block + block,
+            Rows::After(skipped) => skipped + output,
         }
     }
 }

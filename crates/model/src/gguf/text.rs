@@ -44,6 +44,7 @@ impl Gguf {
             }
         }
         Ok(TextFiles {
+            prompts: Default::default(),
             tokenizer_json: tokens.tokenizer_json(self)?,
             chat_template: self.template("tokenizer.chat_template", &special_tokens)?,
             tool_template: self.template("tokenizer.chat_template.tool_use", &special_tokens)?,

@@ -14,9 +14,7 @@ impl Folder {
         let source = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join("../../tests/models")
             .join(model);
-        for entry in fs::read_dir(source).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-        }
+        copy_folder(&source, copy.path());
         Self(copy)
     }
 
@@ -54,6 +52,18 @@ impl Folder {
         let mut config = serde_json::from_slice(&self.read("config.json")).unwrap();
         edit(&mut config);
         self.write("config.json", &config);
+    }
+}
+
+fn copy_folder(source: &Path, target: &Path) {
+    fs::create_dir_all(target).unwrap();
+    for entry in fs::read_dir(source).unwrap().map(Result::unwrap) {
+        let own_target = target.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &own_target);
+        } else {
+            fs::copy(entry.path(), own_target).unwrap();
+        }
     }
 }
 

@@ -204,7 +204,7 @@ fn a_request_that_has_begun_goes_on_however_deep_its_tenant_is_in_debt() {
     };
     let first = world.enter(of(1, limits, 500)).unwrap();
     let later_prompt = Arrival {
-        is_later_prompt: true,
+        kind: ArrivalKind::LaterPrompt,
         ..of(1, limits, 5)
     };
     let second = world.enter(later_prompt).unwrap();

@@ -31,7 +31,7 @@ fn arrival(demand: Demand) -> Arrival {
         priority: 0,
         demand,
         prefixes: Prefixes::default(),
-        is_later_prompt: false,
+        kind: ArrivalKind::First,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod request;
 mod response;
+mod retrieval;
 mod whole;
 
 use std::sync::Arc;
@@ -81,6 +82,26 @@ impl Inference for Service {
         let proto::DetokenizeRequest { model, token_ids } = call.into_inner();
         let (text, charge) = self.0.detokenize(&caller, &model, token_ids).await?;
         Ok(charged_response(proto::DetokenizeResponse { text }, charge))
+    }
+
+    async fn embed(
+        &self,
+        call: Request<proto::EmbedRequest>,
+    ) -> Result<Response<proto::EmbedResponse>, Status> {
+        let pooling_call = retrieval::call(&call)?;
+        let request = retrieval::embed(call.into_inner());
+        let (response, charge) = self.0.embed(pooling_call, request).await?;
+        Ok(charged_response(response, charge))
+    }
+
+    async fn rerank(
+        &self,
+        call: Request<proto::RerankRequest>,
+    ) -> Result<Response<proto::RerankResponse>, Status> {
+        let pooling_call = retrieval::call(&call)?;
+        let request = retrieval::rerank(call.into_inner());
+        let (response, charge) = self.0.rerank(pooling_call, Ok(request)).await?;
+        Ok(charged_response(response, charge))
     }
 
     async fn get_status(

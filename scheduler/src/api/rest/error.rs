@@ -79,6 +79,9 @@ impl From<Failure> for Error {
                 max_context_tokens,
                 ..
             } => Some((prompt_tokens, max_context_tokens)),
+            Failure::InputTooLong {
+                tokens, max_tokens, ..
+            } => Some((tokens, max_tokens)),
             _ => None,
         };
         Self {
@@ -98,8 +101,8 @@ impl IntoResponse for Error {
 
 pub async fn no_such_route() -> Error {
     let message = "there is no such route; the APIs have /v1/chat/completions, /v1/completions, \
-                   /v1/responses, /v1/messages and /v1/models, so a base URL ends in /v1 for \
-                   OpenAI's clients, and has no path for Anthropic's";
+                   /v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models, so a \
+                   base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's";
     Error::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 

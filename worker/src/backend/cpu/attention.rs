@@ -160,7 +160,9 @@ impl<E: Element> Layer<E> {
         let group = self.heads.group();
         let scale = self.heads.scale;
         let start = span.start + tokens.start - span.rows.start;
-        let leaves = self.heads.first_seen(start) / LANES..(start + tokens.len()).div_ceil(LANES);
+        let end_of_seen = |position| self.heads.end_of_seen(position, span.context());
+        let end_leaf = end_of_seen(start + tokens.len() - 1).div_ceil(LANES);
+        let leaves = self.heads.first_seen(start) / LANES..end_leaf;
         let skipped = leaves.start * LANES;
         let width = leaves.len() * LANES;
         let rows = tokens.len() * group;
@@ -195,7 +197,7 @@ impl<E: Element> Layer<E> {
         let score_rows = scratch.scores.chunks_exact_mut(width).take(rows);
         for (row, scores) in score_rows.enumerate() {
             let position = start + row / group;
-            let seen = self.heads.first_seen(position) - skipped..position + 1 - skipped;
+            let seen = self.heads.first_seen(position) - skipped..end_of_seen(position) - skipped;
             let query_head = head * group + row % group;
             let softmax = Softmax {
                 scores,

@@ -5,6 +5,7 @@
 //! [`decoded`]. Each kernel adds in the same order whatever the batch or the number of threads.
 #![allow(unsafe_code)]
 
+mod activations;
 mod attention;
 mod block_matrix;
 mod blocking;

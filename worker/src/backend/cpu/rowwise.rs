@@ -1,12 +1,10 @@
 //! Norms, rotations and activations in one pass each. For a few rows, calling libtorch costs more
 //! than they do.
 
-use std::f32::consts::FRAC_2_PI;
-
 use plimsoll_model::config::Activation;
 use tch::Tensor;
 
-use super::{Buffer, for_rows, inputs::sum, simd::Isa, softmax::sigmoid};
+use super::{Buffer, activations::activate_row, for_rows, inputs::sum, simd::Isa};
 use crate::{
     Error, Result,
     backend::{Angles, Libtorch, Rowwise},
@@ -46,6 +44,25 @@ impl Rowwise for Isa {
         Ok(result)
     }
 
+    fn layer_norm(&self, x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
+        let (input, rows, width) = Buffer::of_matrix(x)?;
+        let weight = Buffer::<f32>::of(weight, &[width])?;
+        let bias = Buffer::<f32>::of(bias, &[width])?;
+        let (result, out) = Buffer::result(rows, width)?;
+        each_row!(self, row in rows, {
+            let input = &*input.row(row, width);
+            let mean = sum(input, |value| value) / width as f32;
+            let variance = sum(input, |value| (value - mean) * (value - mean)) / width as f32;
+            let scale = (variance + eps as f32).sqrt().recip();
+            let results = out.row(row, width).iter_mut().zip(input);
+            let parameters = weight.shared(width).iter().zip(bias.shared(width));
+            for ((out, value), (weight, bias)) in results.zip(parameters) {
+                *out = (value - mean) * scale * weight + bias;
+            }
+        });
+        Ok(result)
+    }
+
     fn rotate(&self, heads: &Tensor, count: usize, angles: &Angles) -> Result<()> {
         let [rows, all, dim] = <[i64; 3]>::from(heads.size3()?).map(|size| size as usize);
         let heads = Buffer::<f32>::of(heads, &[rows, all, dim])?;
@@ -69,13 +86,15 @@ impl Rowwise for Isa {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor) -> Result<Tensor> {
-        if !activation.is_gated() {
-            return Libtorch.activate(activation, x);
-        }
         let (input, rows, width) = Buffer::of_matrix(x)?;
-        let (result, out) = Buffer::result(rows, width / 2)?;
+        let out_width = if activation.is_gated() {
+            width / 2
+        } else {
+            width
+        };
+        let (result, out) = Buffer::result(rows, out_width)?;
         each_row!(self, row in rows, {
-            gate(activation, input.row(row, width), out.row(row, width / 2));
+            activate_row(activation, input.row(row, width), out.row(row, out_width));
         });
         Ok(result)
     }
@@ -86,6 +105,17 @@ impl Rowwise for Isa {
         each_row!(self, row in rows, {
             for (value, more) in x.row(row, width).iter_mut().zip(&*more.row(row, width)) {
                 *value += more;
+            }
+        });
+        Ok(())
+    }
+
+    fn add_bias(&self, x: &mut Tensor, bias: &Tensor) -> Result<()> {
+        let (x, rows, width) = Buffer::of_matrix(x)?;
+        let bias = Buffer::<f32>::of(bias, &[width])?;
+        each_row!(self, row in rows, {
+            for (value, bias) in x.row(row, width).iter_mut().zip(bias.shared(width)) {
+                *value += bias;
             }
         });
         Ok(())
@@ -132,29 +162,4 @@ fn with_rows(x: &Tensor, rows: &[i64]) -> Result<(Buffer<f32>, usize)> {
         return Err(Error::Torch("a row is outside the matrix".to_owned()));
     }
     Ok((elements, width))
-}
-
-/// Applies a gated activation to one row.
-#[inline(always)]
-fn gate(activation: Activation, input: &[f32], out: &mut [f32]) {
-    if let Activation::ClampedSwiglu { alpha, limit } = activation {
-        for (out, &[gate, up]) in out.iter_mut().zip(input.as_chunks().0) {
-            let gate = gate.clamp(f32::NEG_INFINITY, limit);
-            *out = gate * sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1.0);
-        }
-        return;
-    }
-    let (gates, ups) = input.split_at(out.len());
-    let results = out.iter_mut().zip(gates.iter().zip(ups));
-    if activation == Activation::GatedSilu {
-        for (out, (&gate, up)) in results {
-            *out = gate * up * sigmoid(gate);
-        }
-    } else {
-        // This is GELU with tanh, since (1 + tanh x) / 2 is sigmoid(2 x).
-        let steepness = 2.0 * FRAC_2_PI.sqrt();
-        for (out, (&gate, up)) in results {
-            *out = gate * up * sigmoid(steepness * (gate + 0.044715 * gate * gate * gate));
-        }
-    }
 }

@@ -18,7 +18,7 @@ use plimsoll_kernels::{
     sizes::{REQUEST_WORDS, ROW_WORDS, RUN_WORDS, TASK_WORDS},
     step::{AttentionMetadata, NONE, Request, Row, Run, Sequence, Task},
 };
-use plimsoll_plan::{CacheGroups, buffers};
+use plimsoll_plan::{CacheGroup, CacheGroups, buffers};
 use plimsoll_units::Pages;
 
 use crate::{Error, Result, batch::Chunk, memory::PageId};
@@ -26,8 +26,7 @@ use crate::{Error, Result, batch::Chunk, memory::PageId};
 /// What is the same for all steps in one workspace.
 #[derive(Debug, Clone)]
 pub struct PacketLimits {
-    /// For each cache group, the query heads that share one KV head.
-    query_groups: Vec<usize>,
+    cache_groups: Vec<CacheGroup>,
     /// The pages of one copy of a sequence's recurrent state.
     state_pages: Pages,
     splits: usize,
@@ -36,11 +35,7 @@ pub struct PacketLimits {
 impl PacketLimits {
     pub fn new(groups: &CacheGroups, max_sequences: usize) -> Self {
         Self {
-            query_groups: groups
-                .groups()
-                .iter()
-                .map(|group| group.query_group)
-                .collect(),
+            cache_groups: groups.groups().to_vec(),
             state_pages: groups.state().pages(),
             splits: buffers::split_capacity(max_sequences),
         }
@@ -73,7 +68,8 @@ pub struct StepShape {
 impl StepShape {
     /// A shape that holds any decode step of up to this many rows.
     pub fn of_graph(limits: &PacketLimits, rows: usize) -> Self {
-        let query_group = limits.query_groups.iter().copied().max().unwrap_or(1);
+        let query_groups = limits.cache_groups.iter().map(|group| group.query_group);
+        let query_group = query_groups.max().unwrap_or(1);
         Self {
             tokens: rows,
             logit_rows: rows,
@@ -81,7 +77,7 @@ impl StepShape {
             splits: limits.splits,
             runs: limits.runs_for(rows),
             longest_run: 1,
-            cache_groups: limits.query_groups.len(),
+            cache_groups: limits.cache_groups.len(),
         }
     }
 
@@ -148,14 +144,14 @@ impl Packet {
         cache_size: Pages,
     ) -> Result<Self> {
         let mut schedules = Vec::new();
-        for (group, &query_group) in limits.query_groups.iter().enumerate() {
+        for (index, group) in limits.cache_groups.iter().enumerate() {
             let sequences = chunks
                 .iter()
-                .map(|chunk| sequence_of(chunk, group, cache_size));
+                .map(|chunk| sequence_of(chunk, index, group, cache_size));
             let sequences: Vec<_> = sequences.collect::<Result<_>>()?;
             schedules.push(AttentionMetadata::new(
                 &sequences,
-                query_group,
+                group.query_group,
                 limits.splits,
             ));
         }
@@ -172,7 +168,7 @@ impl Packet {
                 splits: limits.splits,
                 runs: limits.runs_for(chunks.len()),
                 longest_run: lengths.max().unwrap_or(0),
-                cache_groups: limits.query_groups.len(),
+                cache_groups: limits.cache_groups.len(),
             },
         };
         // Each row that pads a graph stands for itself, so that no two blocks of the last norm
@@ -227,14 +223,21 @@ impl Packet {
     }
 }
 
-fn sequence_of<'a>(chunk: &Chunk<'a>, group: usize, cache_size: Pages) -> Result<Sequence<'a>> {
-    let needed = chunk.needed_pages(group)?;
+fn sequence_of<'a>(
+    chunk: &Chunk<'a>,
+    group_index: usize,
+    group: &CacheGroup,
+    cache_size: Pages,
+) -> Result<Sequence<'a>> {
+    let needed = chunk.needed_pages(group_index)?;
     Ok(Sequence {
         tokens: chunk.tokens,
         start: chunk.start,
         first_page: needed.first_number,
         pages: checked(needed.pages, cache_size)?,
         has_long_rope: chunk.has_long_rope,
+        is_bidirectional: group.is_bidirectional,
+        second_text: chunk.second_text,
     })
 }
 

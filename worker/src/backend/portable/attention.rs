@@ -25,6 +25,7 @@ pub fn attend(input: &AttentionInput, batch: &Batch, out: &Tensor) -> Result<()>
             sinks: input.sinks,
             operands: &operands,
             batch,
+            length: span.context(),
             block_table: batch.block_table.f_get(index as i64)?,
         };
         for rows in blocks(span.rows.clone(), PORTABLE_QUERY_BLOCK) {
@@ -72,6 +73,7 @@ struct Sequence<'a> {
     sinks: Option<&'a Tensor>,
     operands: &'a Operands,
     batch: &'a Batch,
+    length: usize,
     block_table: Tensor,
 }
 
@@ -90,7 +92,8 @@ impl Sequence<'_> {
 
         let first_seen = self.heads.first_seen(start);
         let page_size = self.batch.page_size.get();
-        let context = first_seen / page_size * page_size..start + rows.len();
+        let end_of_seen = self.heads.end_of_seen(start + rows.len() - 1, self.length);
+        let context = first_seen / page_size * page_size..end_of_seen;
         let mut softmax = None;
         for block in blocks(context, PORTABLE_KEY_BLOCK) {
             let positions = block.start.max(first_seen)..block.end;
@@ -103,8 +106,10 @@ impl Sequence<'_> {
             if let Some(cap) = self.heads.soft_cap {
                 soft_cap(&scores, cap)?;
             }
-            let by_head = [-1, count, positions.len() as i64];
-            self.mask(&scores.f_view(by_head)?, rows, start, &positions)?;
+            if !self.heads.is_bidirectional {
+                let by_head = [-1, count, positions.len() as i64];
+                self.mask(&scores.f_view(by_head)?, rows, start, &positions)?;
+            }
             let values = self.gather(&self.operands.values, &positions)?;
             softmax = Some(RunningSoftmax::fold(softmax, scores, &values)?);
         }

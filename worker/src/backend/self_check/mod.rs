@@ -98,6 +98,7 @@ pub fn compare(fast: &dyn Backend, portable: &Portable, shapes: &ModelShapes) ->
         let few_heads = Heads {
             window: heads.window.map(|_| 100),
             soft_cap: heads.soft_cap,
+            is_bidirectional: heads.is_bidirectional,
             ..Heads::new(2 * heads.group().max(2), 2, heads.dim)
         };
         run(usual, &|backend| {

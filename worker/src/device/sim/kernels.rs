@@ -10,7 +10,7 @@ use std::{
 use plimsoll_kernels::{
     Capability, Error, Kernel, KernelVariant, Result,
     host::{Call, Executor, Reference, Source},
-    ops::Embed,
+    ops::{Embed, TableIndex},
 };
 use plimsoll_plan::device::{SimFault, SimKernels};
 
@@ -93,7 +93,7 @@ impl SimExecutor {
     unsafe fn strike_if_fatal(&self, kernel: &dyn Kernel) -> Result<()> {
         let lookup = (kernel as &dyn Any)
             .downcast_ref::<Embed>()
-            .filter(|embed| embed.is_for_positions == 0);
+            .filter(|embed| embed.index == TableIndex::Token);
         let Some((fault, lookup)) = self.fault.zip(lookup) else {
             return Ok(());
         };

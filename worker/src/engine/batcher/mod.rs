@@ -23,7 +23,7 @@ use plimsoll_units::{CacheSpec, PageSize, Pages, Tokens};
 pub use self::step::{ScheduledTile, Step};
 use self::{
     sequence::{Phase, Sequence, Status},
-    step::StepBuilder,
+    step::{ScheduledSequence, StepBuilder},
 };
 use super::{
     job::{Job, Progress},
@@ -108,7 +108,7 @@ impl<C> Batcher<C> {
 
     /// What admitting a job would add to the [demand](Self::demand).
     pub fn cost_of(&self, job: &Job) -> Pages {
-        let pages_spanned = self.page_size.pages_to_run(Tokens(job.tokens.len()));
+        let pages_spanned = job.pages_spanned(self.page_size);
         let cacheable = job.cacheable_prefix();
         let mut tables = self.pool.empty_tables();
         let from_cache = tables.cost_of_starting(cacheable, pages_spanned);
@@ -232,6 +232,7 @@ impl<C> Batcher<C> {
                 has_long_rope: sequence.job().has_long_rope(),
                 logit_rows,
                 tiles: &sequence.job().tiles,
+                second_text: sequence.job().second_text(),
             });
             if sequence.num_samples(scheduled.num_tokens) > 0 {
                 requests.extend(sequence.generation.sample_requests().take(logit_rows));
@@ -251,15 +252,38 @@ impl<C> Batcher<C> {
         sampled: Vec<Option<SampledToken>>,
         mut report: impl FnMut(&C, Progress, Tokens),
     ) {
-        let mut all_scheduled = step.scheduled.iter();
         let mut sampled = sampled.into_iter();
+        self.commit_each(step, |sequence, scheduled| {
+            let num_rows = sequence.num_logit_rows(scheduled.num_tokens);
+            let own = sampled.by_ref().take(num_rows).collect();
+            sequence.commit(scheduled, own, &mut report)
+        });
+    }
+
+    /// Like [`commit`](Self::commit), for a model that pools. There is a vector for each chunk.
+    pub fn commit_pooled(
+        &mut self,
+        step: Step,
+        vectors: Vec<Vec<f32>>,
+        mut report: impl FnMut(&C, Progress, Tokens),
+    ) {
+        let mut vectors = vectors.into_iter();
+        self.commit_each(step, |sequence, scheduled| {
+            let own = vectors.next().unwrap_or_default();
+            sequence.commit_pooled(scheduled, own, &mut report)
+        });
+    }
+
+    /// Calls `commit` for each sequence that was in the step, and drops those that do not go on.
+    fn commit_each(
+        &mut self,
+        step: Step,
+        mut commit: impl FnMut(&mut Sequence<C>, &ScheduledSequence) -> bool,
+    ) {
+        let mut all_scheduled = step.scheduled.iter();
         self.sequences
             .retain_mut(|sequence| match all_scheduled.next() {
-                Some(scheduled) if scheduled.num_tokens > 0 => {
-                    let num_rows = sequence.num_logit_rows(scheduled.num_tokens);
-                    let own = sampled.by_ref().take(num_rows).collect();
-                    sequence.commit(scheduled, own, &mut report)
-                }
+                Some(scheduled) if scheduled.num_tokens > 0 => commit(sequence, scheduled),
                 _ => true,
             });
 

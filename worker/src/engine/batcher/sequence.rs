@@ -6,7 +6,7 @@ use super::{followers, prompt_lookup, snapshots::SnapshotPoints, step::Scheduled
 use crate::{
     engine::{
         generation::Generation,
-        job::{Job, Progress},
+        job::{Job, Progress, Task},
         sampling::SampledToken,
     },
     memory::{AwaitedPrefix, BlockTables, PagePool},
@@ -75,7 +75,7 @@ impl<C> Sequence<C> {
     }
 
     pub fn phase(&self) -> Phase {
-        if self.num_pending_tokens() == 1 {
+        if self.num_pending_tokens() == 1 && self.job().task == Task::Generate {
             Phase::Decode
         } else if self.has_kept_old_state {
             Phase::Replay
@@ -98,7 +98,7 @@ impl<C> Sequence<C> {
 
     /// The tokens that the sequence can compute before it needs a row of logits.
     pub fn tokens_before_logits(&self) -> usize {
-        self.job().cacheable_prefix().tokens.len() - self.num_computed_tokens
+        self.job().tokens_before_logits() - self.num_computed_tokens
     }
 
     /// The tokens that are sampled or scored if a step computes this many of the pending tokens.
@@ -204,9 +204,7 @@ impl<C> Sequence<C> {
         mut sampled: Vec<Option<SampledToken>>,
         mut report: impl FnMut(&C, Progress, Tokens),
     ) -> bool {
-        let num_cached_tokens = *self
-            .num_cached_tokens
-            .get_or_insert(Tokens(self.num_computed_tokens));
+        let num_cached_tokens = self.note_cached_tokens();
         // Attention weighs a later token by 0, which does not hide its infinity. One overflow can
         // therefore put NaN in the keys and values of the whole chunk, earlier tokens included.
         if sampled.iter().any(Option::is_none) {
@@ -242,6 +240,33 @@ impl<C> Sequence<C> {
         goes_on
     }
 
+    /// Like [`commit`](Self::commit), for a sequence that is pooled. Only its last chunk's vector
+    /// is its result, but any chunk's shows an overflow.
+    pub fn commit_pooled(
+        &mut self,
+        scheduled: &ScheduledSequence,
+        vector: Vec<f32>,
+        mut report: impl FnMut(&C, Progress, Tokens),
+    ) -> bool {
+        let num_cached_tokens = self.note_cached_tokens();
+        if !vector.iter().all(|number| number.is_finite()) {
+            report(&self.client, Progress::NonFiniteLogits, num_cached_tokens);
+            return false;
+        }
+        self.keep_computed(scheduled.num_tokens, scheduled.num_tokens);
+        let goes_on = self.num_pending_tokens() > 0;
+        if !goes_on {
+            report(&self.client, Progress::Pooled(vector), num_cached_tokens);
+        }
+        goes_on
+    }
+
+    /// The tokens that were in the KV cache before the sequence's first step.
+    fn note_cached_tokens(&mut self) -> Tokens {
+        let so_far = Tokens(self.num_computed_tokens);
+        *self.num_cached_tokens.get_or_insert(so_far)
+    }
+
     /// Records that the first of a step's tokens are in the cache.
     fn keep_computed(&mut self, num_valid_tokens: usize, num_scheduled_tokens: usize) {
         let job = self.generation.job();
@@ -261,7 +286,7 @@ impl<C> Sequence<C> {
     }
 
     fn pages_spanned(&self) -> Pages {
-        self.page_size.pages_to_run(self.length())
+        self.job().pages_spanned(self.page_size)
     }
 
     fn reuse_cached_prefix(&mut self) {

@@ -12,6 +12,8 @@ pub struct Step {
     /// An entry for each sequence in the order of rank, as far as they have their pages.
     pub(super) scheduled: Vec<ScheduledSequence>,
     pub has_prefill: bool,
+    /// Whether the step is one input of an encoder, which no shorter step could take.
+    pub is_indivisible: bool,
     /// The image tiles that must be encoded before the forward pass.
     pub tiles: Vec<ScheduledTile>,
 }
@@ -63,6 +65,7 @@ impl<'a, C> StepBuilder<'a, C> {
             step: Step {
                 scheduled: vec![ScheduledSequence::default(); sequences.len()],
                 has_prefill: false,
+                is_indivisible: false,
                 tiles: Vec::new(),
             },
             sequences,
@@ -89,10 +92,15 @@ impl<'a, C> StepBuilder<'a, C> {
             if self.token_budget == 0 {
                 break;
             }
-            if self.runs_in(index, Phase::Prefill) {
-                self.schedule_chunk(index);
-                self.step.has_prefill |= self.step.scheduled[index].num_tokens > 0;
+            if !self.runs_in(index, Phase::Prefill) {
+                continue;
             }
+            if self.sequences[index].job().is_for_encoder() {
+                self.schedule_whole(index);
+            } else {
+                self.schedule_chunk(index);
+            }
+            self.step.has_prefill |= self.step.scheduled[index].num_tokens > 0;
         }
     }
 
@@ -119,6 +127,18 @@ impl<'a, C> StepBuilder<'a, C> {
     fn runs_in(&self, index: usize, phase: Phase) -> bool {
         let sequence = &self.sequences[index];
         sequence.status == Status::Running && sequence.phase() == phase
+    }
+
+    /// Gives a sequence all its tokens, or none. The first always gets them, even from a budget
+    /// that recovery has cut, because every planned step holds an encoder's longest input.
+    fn schedule_whole(&mut self, index: usize) {
+        let num_tokens = self.sequences[index].num_pending_tokens();
+        let is_first = !self.step.has_prefill;
+        if is_first || num_tokens <= self.token_budget {
+            self.token_budget = self.token_budget.saturating_sub(num_tokens);
+            self.step.scheduled[index].num_tokens = num_tokens;
+            self.step.is_indivisible = is_first;
+        }
     }
 
     /// Gives a sequence as many of its pending tokens as every budget allows.

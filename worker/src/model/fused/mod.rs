@@ -13,7 +13,7 @@ mod mixers;
 
 use plimsoll_kernels::{
     Arrangement, Kernel, KernelGroup, Ptr,
-    ops::{self as kernels, Activate, AddNorm, Embed, Formula},
+    ops::{self as kernels, Activate, AddNorm, Embed, Formula, TableIndex},
     step::Row,
 };
 use plimsoll_model::config::Activation;
@@ -24,7 +24,7 @@ use super::{
     feed_forward::{ExpertWeights, Experts},
     mixers::{GatedDeltaNet, SelfAttention},
     ops::{Input, Ops, Residual, Update},
-    parts::{Linear, Norm},
+    parts::{AddedTable, Linear, Norm},
     rotary::Rotary,
     stepwise::Stepwise,
 };
@@ -66,13 +66,13 @@ impl Ops for Fused<'_> {
         Ok(hidden)
     }
 
-    fn add_positions(&self, hidden: &mut Tensor, table: &Linear, last: usize) -> Result<()> {
-        let Some([table]) = table.kernel_matrices() else {
-            return self.portable()?.add_positions(hidden, table, last);
+    fn add_embeddings(&self, hidden: &mut Tensor, table: &AddedTable) -> Result<()> {
+        let Some([matrix]) = table.rows.kernel_matrices() else {
+            return self.portable()?.add_embeddings(hidden, table);
         };
         self.launch(Embed {
-            is_for_positions: 1,
-            ..self.lookup(table, hidden)?
+            index: table.index,
+            ..self.lookup(matrix, hidden)?
         })
     }
 
@@ -304,7 +304,7 @@ impl Fused<'_> {
             residual: address_of(hidden),
             multiplier: 1.0,
             tokens: shape.tokens as u32,
-            is_for_positions: 0,
+            index: TableIndex::Token,
         })
     }
 
@@ -345,6 +345,7 @@ impl Fused<'_> {
             out: address_of(&input.rows),
             rows: rows as u32,
             eps: norm.map_or(0.0, |norm| norm.eps as f32),
+            replaces_stream: norm.is_some_and(|norm| norm.replaces_stream).into(),
             ..adding
         })?;
         Ok(input)

@@ -7,6 +7,7 @@ mod mixers;
 
 use std::rc::Rc;
 
+use plimsoll_kernels::ops::TableIndex;
 use plimsoll_model::config::Activation;
 use plimsoll_plan::CacheSlot;
 use tch::{Kind, Tensor};
@@ -15,7 +16,7 @@ use super::{
     feed_forward::Experts,
     mixers::{GatedDeltaNet, SelfAttention},
     ops::{Input, Ops, Residual, Update},
-    parts::{Linear, Norm},
+    parts::{AddedTable, Linear, Norm},
     rotary::Rotation,
 };
 use crate::{
@@ -61,10 +62,17 @@ impl Ops for Stepwise<'_> {
         Ok(hidden)
     }
 
-    fn add_positions(&self, hidden: &mut Tensor, table: &Linear, last: usize) -> Result<()> {
-        // No sequence passes the table's end, but the start-up probe may.
-        let positions = self.batch()?.positions.f_minimum(&scalar(last as i32)?)?;
-        Ok(hidden.f_add_(&table.look_up(&positions)?).map(drop)?)
+    fn add_embeddings(&self, hidden: &mut Tensor, table: &AddedTable) -> Result<()> {
+        let batch = self.batch()?;
+        let indices = match table.index {
+            TableIndex::Token => batch.token_ids.shallow_clone(),
+            TableIndex::Position => batch.positions.shallow_clone(),
+            TableIndex::TokenType => {
+                Tensor::f_from_slice(&batch.token_types())?.f_to_device(hidden.device())?
+            }
+        };
+        let indices = indices.f_minimum(&scalar(table.last_row as i32)?)?;
+        self.rowwise.add(hidden, &table.rows.look_up(&indices)?)
     }
 
     fn receive(&self, hidden: Tensor) -> Result<Residual> {
@@ -96,7 +104,8 @@ impl Ops for Stepwise<'_> {
     }
 
     fn norm(&self, residual: &mut Residual, norm: &Norm, _: Option<&Linear>) -> Result<Input> {
-        norm.forward(&residual.hidden).map(Input::plain)
+        norm.forward_on_stream(&mut residual.hidden)
+            .map(Input::plain)
     }
 
     fn final_norm(&self, residual: &mut Residual, norm: &Norm, _: &Linear) -> Result<Input> {

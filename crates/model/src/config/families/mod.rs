@@ -1,6 +1,7 @@
 //! The families of models. A family is a file here that reads its keys into
 //! [parts](super::Layer), and a line in [`ARCHITECTURES`]. Defaults are those of `transformers`.
 
+mod bert;
 mod gemma;
 mod gemma4;
 mod gpt2;
@@ -53,6 +54,15 @@ const ARCHITECTURES: &[(&str, &str, Reader)] = &[
     ("llava", "LlavaForConditionalGeneration", llava::read),
     ("idefics3", "Idefics3ForConditionalGeneration", idefics3::read),
     ("smolvlm", "SmolVLMForConditionalGeneration", idefics3::read),
+    ("bert", "BertModel", bert::read),
+    ("bert", "BertForMaskedLM", bert::read),
+    ("bert", "BertForSequenceClassification", bert::read_reranker),
+    ("roberta", "RobertaModel", bert::read_roberta),
+    ("roberta", "RobertaForMaskedLM", bert::read_roberta),
+    ("roberta", "RobertaForSequenceClassification", bert::read_roberta_reranker),
+    ("xlm-roberta", "XLMRobertaModel", bert::read_roberta),
+    ("xlm-roberta", "XLMRobertaForMaskedLM", bert::read_roberta),
+    ("xlm-roberta", "XLMRobertaForSequenceClassification", bert::read_roberta_reranker),
 ];
 
 /// These keys are read first, so that an unknown architecture is refused by its name.
