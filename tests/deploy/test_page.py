@@ -5,9 +5,10 @@ import shutil
 
 import openai
 import pytest
+import scripted
 from selenium import webdriver
 from selenium.webdriver.common.by import By
-from servers import eventually, get
+from servers import eventually, get, serving
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 
@@ -77,6 +78,24 @@ def test_it_shows_memory_and_answers_a_prompt_with_nothing_from_elsewhere(browse
         assert all(name.startswith(f"http://{server.http_addr}/") for name in loaded)
         assert browser.get_log("browser") == []
     page.shows("state", "No answer")
+
+
+def test_it_shows_a_thought_apart_from_the_answer_and_as_text(browser, tmp_path, monkeypatch):
+    monkeypatch.setitem(scripted.SCRIPTS, 1400, f"<think>{MARKUP}</think>{scripted.ANSWER}")
+    with serving(tmp_path, scripted.write(tmp_path), *scripted.FLAGS) as server:
+        page = Page(browser, server)
+        page.shows("models", "agent")
+        page.type("prompt", "Hello")
+        page["send"].click()
+        page.shows("ending", "tokens in and")
+        assert page["thought"].text == MARKUP
+        assert page["answer"].text == scripted.ANSWER
+        assert browser.find_elements(By.CSS_SELECTOR, "#thought *") == []
+
+        page["raw"].click()
+        page["send"].click()
+        page.shows("ending", "5 tokens in")
+        assert not page["thinking"].is_displayed()
 
 
 def test_it_obeys_keys_and_shows_all_text_as_text(browser, serve_tiny, tmp_path):

@@ -5,6 +5,7 @@ import { call, events } from "./server.js";
 const form = document.getElementById("try");
 const { prompt, model, tokens, raw, send, stop } = form.elements;
 const [answer, ending] = ["answer", "ending"].map((id) => document.getElementById(id));
+const [thinking, thought] = ["thinking", "thought"].map((id) => document.getElementById(id));
 
 async function generate(signal) {
   const [path, input] = raw.checked
@@ -24,6 +25,10 @@ async function generate(signal) {
   for await (const event of events(response)) {
     if (event.error) throw new Error(event.error.message);
     const [choice] = event.choices;
+    if (choice?.delta?.reasoning_content) {
+      thinking.hidden = false;
+      thought.append(choice.delta.reasoning_content);
+    }
     answer.append(choice?.text ?? choice?.delta?.content ?? "");
     usage = event.usage ?? usage;
     reason = choice?.finish_reason ?? reason;
@@ -50,6 +55,8 @@ form.addEventListener("submit", async (event) => {
   const running = new AbortController();
   stop.onclick = () => running.abort();
   showRunning(true);
+  thinking.hidden = true;
+  thought.textContent = "";
   answer.textContent = "";
   showEnding("", "quiet");
   try {
