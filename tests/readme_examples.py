@@ -48,8 +48,11 @@ def check(addresses):
         printed = output_of(sys.executable, "-c", example(pattern, addresses))
         assert "Paris" in printed, printed
 
-    answer = json.loads(output_of("bash", "-ec", example(r"^curl", addresses)))
+    answer = json.loads(output_of("bash", "-ec", example(r"^curl (?!\S*/v2/)", addresses)))
     assert answer["choices"][0]["message"]["content"] == "Paris", answer
+
+    answer = json.loads(output_of("bash", "-ec", example(r"^curl \S*/v2/", addresses)))
+    assert answer["text_output"].startswith("The capital of France is Paris"), answer
 
 
 def main():

@@ -1,5 +1,6 @@
 """Stock `tritonclient`, and that all three APIs treat a request alike."""
 
+import base64
 import json
 import queue
 
@@ -8,9 +9,14 @@ import numpy as np
 import openai
 import pytest
 import tritonclient.grpc as triton
+from servers import ROOT, serving
 from tritonclient.utils import InferenceServerException
 
 SEEDED = {"max_tokens": 40, "temperature": 2.0, "seed": 5, "ignore_eos": True}
+WORD, CIRCLE = (
+    base64.b64encode((ROOT / f"tests/images/{name}.png").read_bytes())
+    for name in ["word", "circle"]
+)
 
 
 @pytest.fixture
@@ -31,6 +37,18 @@ def inputs(prompt, sampling, **flags):
         triton.InferInput(name, [1], kind).set_data_from_numpy(array)
         for name, kind, array in arrays
     ]
+
+
+def tensor(name, kind, array):
+    return triton.InferInput(name, list(array.shape), kind).set_data_from_numpy(array)
+
+
+def streamed(client, model, tensors):
+    responses = []
+    client.start_stream(lambda result, error: responses.append(result or error))
+    client.async_stream_infer(model, tensors)
+    client.stop_stream()
+    return responses
 
 
 def texts(result):
@@ -119,10 +137,114 @@ def test_one_stream_carries_several_requests_and_outlives_a_bad_one(client):
     ] * 3
 
 
-def test_bad_tensors_are_refused_by_name(client):
-    def tensor(name, kind, array):
-        return triton.InferInput(name, list(array.shape), kind).set_data_from_numpy(array)
+def test_the_prompt_comes_once_before_each_choice_and_is_not_counted(client):
+    settings = {**SEEDED, "n": 2}
+    expected = ["海" + text for text in texts(client.infer("tiny", inputs("海", settings)))]
+    flags = {"exclude_input_in_output": False, "return_num_output_tokens": True}
+    pieces = streamed(client, "tiny", inputs("海", settings, stream=True, **flags))
+    assert ["".join(own) for own in zip(*map(texts, pieces), strict=True)] == expected
 
+    alone = client.infer("tiny", inputs("海", {"max_tokens": 0}, **flags))
+    assert (texts(alone), alone.as_numpy("num_output_tokens").tolist()) == (["海"], [0])
+
+
+def logprobs(result):
+    return [json.loads(text) for text in result.as_numpy("logprobs")]
+
+
+def test_logprobs_are_those_of_openais_api_in_the_form_of_the_vllm_backend(tiny, client):
+    settings = {**SEEDED, "n": 2, "logprobs": 3}
+    flags = {"return_logprobs": True, "return_cumulative_logprob": True}
+    result = client.infer("tiny", inputs("Hi", settings, exclude_input_in_output=False, **flags))
+    answer = tiny.openai.completions.create(model="tiny", prompt="Hi", extra_body=settings)
+    sums = result.as_numpy("cumulative_logprob")
+    assert sums.dtype == np.float32
+
+    sizes = set()
+    for choice, positions, total in zip(answer.choices, logprobs(result), sums, strict=True):
+        sampled = [next(iter(position.values())) for position in positions]
+        expected = choice.logprobs.token_logprobs
+        assert [entry["logprob"] for entry in sampled] == pytest.approx(expected, abs=1e-4)
+        assert total == pytest.approx(sum(expected), abs=1e-2)
+        for position in positions:
+            likeliest_first = sorted(position.values(), key=lambda entry: -entry["logprob"])
+            assert [entry["rank"] for entry in likeliest_first] in ([1, 2, 3], [1, 2, 3, None])
+            sizes.add(len(position))
+    assert sizes == {3, 4}
+    for token, entry in logprobs(result)[0][0].items():
+        spelled = tiny.post("/detokenize", {"tokens": [int(token)]})[2]["prompt"]
+        assert entry["decoded_token"] == spelled
+
+    # A stream has each token once, and the sum so far.
+    pieces = streamed(client, "tiny", inputs("Hi", settings, stream=True, **flags))
+    for index, positions in enumerate(logprobs(result)):
+        joined = [position for piece in pieces for position in logprobs(piece)[index]]
+        assert list(map(list, joined)) == list(map(list, positions))
+    assert pieces[-1].as_numpy("cumulative_logprob") == pytest.approx(sums, abs=1e-2)
+
+    unasked = client.infer("tiny", inputs("Hi", {**SEEDED, "n": 2}, **flags))
+    assert logprobs(unasked) == [None, None]
+    assert unasked.as_numpy("cumulative_logprob") == pytest.approx(sums, abs=1e-2)
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llava")
+    with serving(folder, ROOT / "tests/models/llava", "--device=cpu", "--model-name=llava") as own:
+        yield own
+
+
+def images(*files):
+    return [tensor("image", "BYTES", np.array(files, dtype=object))]
+
+
+def test_a_prompt_with_images_is_answered_as_the_chat_that_it_spells(llava):
+    urls = [f"data:image/png;base64,{file.decode()}" for file in [WORD, CIRCLE]]
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    content.append({"type": "text", "text": "Which?\ufdd0\ufdd1"})
+    settings = {"max_tokens": 4, "temperature": 0}
+    chat = llava.openai.chat.completions.create(
+        model="llava", messages=[{"role": "user", "content": content}], logprobs=True, **settings
+    )
+    expected = sum(token.logprob for token in chat.choices[0].logprobs.content)
+
+    prompt = "[user] <image>\n<image>\nWhich?\ufdd0\ufdd1 [assistant]"
+    flags = {"return_cumulative_logprob": True, "return_num_input_tokens": True}
+    tensors = inputs(prompt, settings, exclude_input_in_output=False, **flags)
+    with triton.InferenceServerClient(llava.grpc_addr) as client:
+        result = client.infer("llava", tensors + images(WORD, CIRCLE))
+        swapped = client.infer("llava", tensors + images(CIRCLE, WORD))
+    assert texts(result) == [prompt + chat.choices[0].message.content]
+    assert result.as_numpy("num_input_tokens") == [chat.usage.prompt_tokens]
+    assert result.as_numpy("cumulative_logprob")[0] == pytest.approx(expected, abs=1e-4)
+    assert swapped.as_numpy("cumulative_logprob")[0] != pytest.approx(expected, abs=1e-4)
+
+    body = {"text_input": prompt, "image": [WORD.decode(), urls[1]], **settings, **flags}
+    over_http = llava.post("/v2/models/llava/generate", body)[2]
+    assert over_http["cumulative_logprob"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_bad_images_are_refused_by_name(llava):
+    cut = base64.b64encode(base64.b64decode(WORD)[:200])
+    [misshapen] = images(WORD)
+    misshapen.set_shape([2])
+    with triton.InferenceServerClient(llava.grpc_addr) as client:
+        for num_places, tensors, cause in [
+            (0, images(WORD), r"text_input: has <image> 0 time\(s\), but the request has 1"),
+            (2, images(WORD), r"text_input: has <image> 2 time\(s\)"),
+            (2, images(WORD, b"*"), r"image\[1\].* not valid base64"),
+            (1, images(base64.b64decode(WORD)), r"image\[0\].* encode the file in base64"),
+            (1, images(b"https://images.example/cat.png"), r"image\[0\].* fetches none"),
+            (1, images(cut), r"image\[0\]"),
+            (65, images(*[WORD] * 65), "image: .*64"),
+            (1, [misshapen], "image: must have the 2 whole element"),
+            (1, images(WORD) + images(WORD), "image: is given twice"),
+        ]:
+            with pytest.raises(InferenceServerException, match=cause):
+                client.infer("llava", inputs("Hi" + "<image>" * num_places, None) + tensors)
+
+
+def test_bad_tensors_are_refused_by_name(client):
     for bad, cause in [
         ([], "text_input: is missing"),
         (
@@ -131,7 +253,10 @@ def test_bad_tensors_are_refused_by_name(client):
         ),
         ([tensor("text_input", "BYTES", np.array([b"\xff"], dtype=object))], "not UTF-8"),
         ([tensor("text_input", "INT32", np.array([1], dtype=np.int32))], "must be BYTES"),
-        ([tensor("image", "BOOL", np.array([True]))], 'not "image"'),
+        ([tensor("audio", "BOOL", np.array([True]))], 'not "audio"'),
+        ([tensor("image", "BOOL", np.array([True]))], "image: must be BYTES"),
+        (inputs("<image>", None) + images(WORD), r"image\[0\].* takes only text"),
+        (inputs("Hi", {"logprobs": 21}, return_logprobs=True), "logprobs: is 21"),
         (inputs("Hi", None, stream=True), "use ModelStreamInfer"),
         (inputs("Hi", {"use_beam_search": True}), "use_beam_search: is not supported"),
     ]:

@@ -53,6 +53,7 @@ pub async fn serve(
         .route("/readyz", get(readyz))
         // Clients that were made for vLLM and llama.cpp look here.
         .route("/health", get(readyz))
+        .merge(super::triton::probes())
         .with_state(scheduler)
         .merge(page::routes())
         .merge(headers::with_cors(api, cors_origins))

@@ -24,7 +24,7 @@ use super::{
         error::{self, Error},
         headers::{IGNORED_FIELDS, MAX_TOKENS, WARNING, field_list, with_headers},
     },
-    tokens,
+    tokens, triton,
 };
 use crate::{
     access::Caller,
@@ -35,7 +35,7 @@ use crate::{
 
 /// A stream's headers wait this long for a worker, so that a quick failure has its own status.
 /// After that they are sent anyway, because proxies close a connection that stays silent.
-const MAX_HEADER_DELAY: Duration = Duration::from_secs(3);
+pub(super) const MAX_HEADER_DELAY: Duration = Duration::from_secs(3);
 const MESSAGES: &str = "/v1/messages";
 
 #[derive(Clone, Copy)]
@@ -50,6 +50,8 @@ impl Protocol {
     pub fn refusal_at(path: &str, error: Error) -> Response {
         if path.starts_with(MESSAGES) {
             anthropic::refusal(error)
+        } else if path.starts_with(triton::ROOT) {
+            triton::refusal(error)
         } else {
             error.into_response()
         }
@@ -108,8 +110,8 @@ impl Protocol {
 }
 
 #[derive(Clone)]
-struct Api {
-    scheduler: Arc<Scheduler>,
+pub(super) struct Api {
+    pub scheduler: Arc<Scheduler>,
     max_request: Bytes,
     started: i64,
 }
@@ -135,6 +137,7 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .method_not_allowed_fallback(error::no_such_method)
+        .merge(triton::routes())
         .with_state(Api {
             scheduler,
             max_request,
@@ -142,16 +145,16 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         })
 }
 
-struct ParsedBody<T> {
-    value: T,
-    ignored: Vec<String>,
+pub(super) struct ParsedBody<T> {
+    pub value: T,
+    pub ignored: Vec<String>,
     /// Covers `value`.
-    charge: Charge,
+    pub charge: Charge,
 }
 
 impl Api {
     /// The outer error is a body that did not arrive, and the inner one a body that is wrong.
-    async fn read<T: Send + 'static>(
+    pub async fn read<T: Send + 'static>(
         &self,
         caller: &Caller,
         call: Call,
@@ -221,7 +224,7 @@ impl Api {
         Ok(with_headers(response, [ignored]))
     }
 
-    fn read_timeout(&self) -> Duration {
+    pub fn read_timeout(&self) -> Duration {
         self.scheduler.stream_limits.read_timeout
     }
 

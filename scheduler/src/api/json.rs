@@ -5,6 +5,7 @@ use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     fmt::Display,
+    mem,
 };
 
 use plimsoll_proto::Failure;
@@ -286,6 +287,27 @@ impl<'a> Fields<'a> {
 
     pub fn names(&self) -> Vec<String> {
         self.entries.keys().cloned().collect()
+    }
+
+    /// Moves the fields of a nested object into this one.
+    pub fn absorb(&mut self, mut nested: Self) -> Result<(), Failure> {
+        for (name, raw) in mem::take(&mut nested.entries) {
+            if self.has(&name) {
+                let problem = format!("has {}, which is also beside it", Failure::quote(&name));
+                return Err(Failure::invalid(
+                    nested.prefix.trim_end_matches('.'),
+                    problem,
+                ));
+            }
+            self.entries.insert(name, raw);
+        }
+        Ok(())
+    }
+
+    /// Takes all the fields that are left, as the text of an object.
+    pub fn take_rest(&mut self) -> Result<String, Failure> {
+        serde_json::to_string(&mem::take(&mut self.entries))
+            .map_err(|error| Failure::Internal(error.to_string()))
     }
 
     /// Counts a field as read if it has one of these [values](Json::is_among).

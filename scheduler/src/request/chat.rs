@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Reasoning, ToolChoice,
-    escaper::SpecialTokenEscaper,
+    escaper::{SpecialTokenEscaper, escape_marks},
     limits::{MAX_CHAT_JSON_BYTES, MAX_MESSAGES, MAX_PARTS, at_most},
     message::{append_text, describe, escape_json, object},
     template::ChatTemplate,
@@ -43,6 +43,8 @@ pub enum Ending {
     AfterLastMessage,
     /// With the last message's text, which the model continues.
     InLastMessage,
+    /// As its client wrote it. See [`Chat::verbatim`].
+    Verbatim,
 }
 
 /// What the client's API calls the fields that lead to an image, for errors.
@@ -55,6 +57,29 @@ pub struct ImageFields {
 }
 
 impl Chat {
+    /// A prompt with images, to which the client has applied the chat template itself. The text has
+    /// the model's image token once for each image, and its special tokens are not escaped.
+    pub fn verbatim(text: String, files: Vec<bytes::Bytes>) -> Self {
+        let part = |file| Part {
+            kind: Some(Kind::Image(file)),
+        };
+        let message = Message {
+            content: text,
+            parts: files.into_iter().map(part).collect(),
+            ..Message::default()
+        };
+        Self {
+            messages: vec![message],
+            ending: Ending::Verbatim,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn verbatim_text(&self) -> Option<&str> {
+        let message = self.messages.first()?;
+        (self.ending == Ending::Verbatim).then_some(&message.content)
+    }
+
     /// See [`Input::size`](super::Input::size).
     pub(super) fn size(&self) -> usize {
         // A template adds about 32 bytes to each message and to each part.
@@ -89,7 +114,11 @@ impl Chat {
         for (turn, message) in self.messages.iter().enumerate() {
             for (index, part) in message.parts.iter().enumerate() {
                 if let Some(Kind::Image(file)) = &part.kind {
-                    images.push((format!("messages[{turn}].{parts}[{index}].{image}"), file));
+                    let field = match self.ending {
+                        Ending::Verbatim => format!("image[{index}]"),
+                        _ => format!("messages[{turn}].{parts}[{index}].{image}"),
+                    };
+                    images.push((field, file));
                 }
             }
         }
@@ -124,6 +153,9 @@ impl Chat {
         template: &ChatTemplate,
         escaper: &SpecialTokenEscaper,
     ) -> Result<String, Failure> {
+        if let Some(text) = self.verbatim_text() {
+            return Ok(escape_marks(text));
+        }
         let mut shown_roles = HashSet::from(["system", "user", "assistant"]);
         let mut messages = Vec::new();
         for (index, message) in self.messages.iter().enumerate() {
@@ -179,7 +211,7 @@ impl Chat {
             Some(Kind::Text(text)) if last.content.is_empty() => text,
             _ => &last.content,
         };
-        (self.ending == Ending::InLastMessage).then_some(text)
+        matches!(self.ending, Ending::InLastMessage | Ending::Verbatim).then_some(text)
     }
 
     /// Clients also turn thinking on and off among the template's variables, by Qwen's name for it.

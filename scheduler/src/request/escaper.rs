@@ -68,7 +68,7 @@ impl SpecialTokenEscaper {
 
     /// Puts a guard into each special token in `text`, and into an unfinished one at its end.
     pub fn escape(&self, text: &str) -> String {
-        let text = text.replace(MARK, ESCAPED_MARK);
+        let text = escape_marks(text);
         // Templates often trim, so white space at the end does not make an unfinished token safe.
         let end = text.trim_end().len();
         let earliest_start = end.saturating_sub(self.finder.max_pattern_len());
@@ -158,6 +158,11 @@ impl SpecialTokenEscaper {
 pub fn unescape(text: &str) -> String {
     text.replace(GUARD, "")
         .replace(ESCAPED_MARK, &MARK.to_string())
+}
+
+/// Keeps a client's own characters from being taken for a guard. Special tokens stay as they are.
+pub fn escape_marks(text: &str) -> String {
+    text.replace(MARK, ESCAPED_MARK)
 }
 
 #[cfg(test)]

@@ -57,6 +57,20 @@ impl Vision {
         })
     }
 
+    /// Checks that a [verbatim](Chat::verbatim) prompt has a place for each of its images.
+    fn check_image_tokens(&self, text: &str, num_images: usize) -> Result<(), Failure> {
+        let written = text.matches(&self.token).count();
+        if written == num_images {
+            return Ok(());
+        }
+        let problem = format!(
+            "has {} {written} time(s), but the request has {num_images} image(s); write it once \
+             where each image goes",
+            self.token
+        );
+        Err(Failure::invalid("prompt", problem))
+    }
+
     /// Puts each image's placeholder where the template wrote the image token. The client's own
     /// text has no such token, because it is [escaped](super::escaper).
     pub fn expand(&self, text: &str, images: &Images) -> Result<String, Failure> {
@@ -112,7 +126,11 @@ impl Images {
         } else {
             "is an image, but this model takes only text"
         };
-        at_most("messages", chat.image_files().count(), MAX_IMAGES, "images")?;
+        let list_field = match chat.verbatim_text() {
+            Some(_) => "image",
+            None => "messages",
+        };
+        at_most(list_field, chat.image_files().count(), MAX_IMAGES, "images")?;
         let image = |(field, file): (String, &bytes::Bytes)| {
             let vision = vision.ok_or_else(|| Failure::image(&field, refusal))?;
             let header = Header::read(file).map_err(|error| Failure::image(&field, error))?;
@@ -128,8 +146,12 @@ impl Images {
                 wire,
             })
         };
-        let images: Result<_, _> = chat.images().into_iter().map(image).collect();
-        images.map(Self)
+        let images: Result<_, Failure> = chat.images().into_iter().map(image).collect();
+        let images = Self(images?);
+        if let (Some(text), Some(vision)) = (chat.verbatim_text(), vision) {
+            vision.check_image_tokens(text, images.0.len())?;
+        }
+        Ok(images)
     }
 
     pub fn list(&self) -> &[Image] {

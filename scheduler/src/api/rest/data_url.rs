@@ -23,6 +23,17 @@ pub fn image(field: &Json, url: &str) -> Result<Kind, Failure> {
     Ok(Kind::Image(file.into()))
 }
 
+/// Returns the file in a text that is base64 as a rule, and may be a URL. An error is a phrase that
+/// follows the name of the field.
+pub fn base64_or_url(text: &str) -> Result<Vec<u8>, String> {
+    // Every URL has a colon, and base64 has none.
+    if text.contains(':') {
+        read(text)
+    } else {
+        base64(text)
+    }
+}
+
 /// Returns the file in a URL. An error is a phrase that follows the name of the field.
 fn read(url: &str) -> Result<Vec<u8>, String> {
     let url = url.trim();

@@ -1,6 +1,10 @@
-//! KServe v2 over gRPC, with Triton's streams and the tensors of its language-model backends.
+//! KServe v2 over gRPC, with Triton's streams and the tensors of its language-model backends. The
+//! routes in [`http`] translate their calls into those of this service.
 
+mod generate;
+mod http;
 mod incoming;
+mod logprobs;
 mod request;
 mod response;
 mod tensors;
@@ -23,11 +27,12 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
 
+pub(super) use self::http::{ROOT, probes, refusal, routes};
 use self::{
     incoming::Received,
     request::{MAX_ID_BYTES, Options},
     response::Reply,
-    tensors::{PLATFORM, VERSION, check_version},
+    tensors::{VERSION, check_version},
 };
 use super::{
     chunks::Chunks,
@@ -56,17 +61,43 @@ impl Service {
         *self.0.fleet.readiness().borrow()
     }
 
+    fn is_model_ready(&self, name: &str) -> bool {
+        let models = self.0.models();
+        let has_worker = models
+            .iter()
+            .any(|model| model.name == name && model.workers_ready > 0);
+        self.is_ready() && has_worker
+    }
+
+    fn index(&self, only_ready: bool) -> Vec<ModelIndex> {
+        let mut models = Vec::new();
+        for model in self.0.models() {
+            let ready = self.is_ready() && model.workers_ready > 0;
+            if only_ready && !ready {
+                continue;
+            }
+            let state = if ready { "READY" } else { "UNAVAILABLE" };
+            models.push(ModelIndex {
+                name: model.name,
+                version: VERSION.to_owned(),
+                state: state.to_owned(),
+            });
+        }
+        models
+    }
+
+    /// A call that could not be read is passed on too, so that its refusal is logged and counted.
     async fn enqueue(
         &self,
         caller: Caller,
-        call: proto::ModelInferRequest,
+        call: Result<proto::ModelInferRequest, Failure>,
         on_a_stream: bool,
         deadline: Option<Instant>,
     ) -> Result<Reply, Failure> {
         let scheduler = &self.0;
-        let lane = Lane::for_text(call.encoded_len());
+        let lane = Lane::for_text(call.as_ref().map_or(0, Message::encoded_len));
         let mut charge = scheduler.in_flight.for_input(&caller);
-        let read = move || Ok((request::read(call, on_a_stream, &mut charge)?, charge));
+        let read = move || Ok((request::read(call?, on_a_stream, &mut charge)?, charge));
         let (request, options, charge) =
             match scheduler.threads.run(caller.tenant.id, lane, read).await {
                 Ok(((request, options), charge)) => (Ok(request), options, Some(charge)),
@@ -75,7 +106,7 @@ impl Service {
         let generation = scheduler.generate(caller, request, deadline).await;
         drop(charge);
         let generation = generation.map_err(|failure| options.renamed(failure))?;
-        Ok(Reply::new(Chunks::new(generation), options))
+        Reply::new(Chunks::new(generation), options)
     }
 
     /// Answers one request of a stream. A failure is one more response, so that the other requests
@@ -96,7 +127,7 @@ impl Service {
         // its own, or else it could sit on its turn at a thread and hold up every other request.
         let queued = AbortOnDropHandle::new(tokio::spawn(async move {
             let _charge = charge;
-            self.enqueue(caller?, call, true, deadline).await
+            self.enqueue(caller?, Ok(call), true, deadline).await
         }));
         let reply = async move {
             let panicked = |_| Failure::Internal("preparing the request failed".to_owned());
@@ -144,33 +175,14 @@ impl GrpcInferenceService for Service {
         &self,
         _: Request<proto::ServerMetadataRequest>,
     ) -> Answer<proto::ServerMetadataResponse> {
-        Ok(Response::new(proto::ServerMetadataResponse {
-            name: PLATFORM.to_owned(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            extensions: ["model_configuration", "parameters"]
-                .map(String::from)
-                .into(),
-        }))
+        Ok(Response::new(tensors::server_metadata()))
     }
 
     async fn repository_index(
         &self,
         call: Request<proto::RepositoryIndexRequest>,
     ) -> Answer<proto::RepositoryIndexResponse> {
-        let only_ready = call.get_ref().ready;
-        let mut models = Vec::new();
-        for model in self.0.models() {
-            let ready = self.is_ready() && model.workers_ready > 0;
-            if only_ready && !ready {
-                continue;
-            }
-            let state = if ready { "READY" } else { "UNAVAILABLE" };
-            models.push(ModelIndex {
-                name: model.name,
-                version: VERSION.to_owned(),
-                state: state.to_owned(),
-            });
-        }
+        let models = self.index(call.get_ref().ready);
         Ok(Response::new(proto::RepositoryIndexResponse { models }))
     }
 
@@ -178,14 +190,8 @@ impl GrpcInferenceService for Service {
         &self,
         call: Request<proto::ModelReadyRequest>,
     ) -> Answer<proto::ModelReadyResponse> {
-        let has_worker = |name| {
-            let models = self.0.models();
-            models
-                .iter()
-                .any(|model| model.name == name && model.workers_ready > 0)
-        };
         let name = self.model(&call.get_ref().name, &call.get_ref().version);
-        let ready = self.is_ready() && name.is_ok_and(has_worker);
+        let ready = name.is_ok_and(|name| self.is_model_ready(&name));
         Ok(Response::new(proto::ModelReadyResponse { ready }))
     }
 
@@ -214,7 +220,7 @@ impl GrpcInferenceService for Service {
         let caller = caller(&call)?;
         let deadline = deadline(&call);
         let request = call.into_inner();
-        let reply = self.enqueue(caller, request, false, deadline).await?;
+        let reply = self.enqueue(caller, Ok(request), false, deadline).await?;
         let (response, charge) = reply.whole().await?;
         Ok(charged_response(response, charge))
     }
