@@ -68,6 +68,7 @@ class Server:
     grpc_addr: str
     http_addr: str
     key: str = "unused"
+    pid: int = 0
 
     @property
     def openai(self):
@@ -122,7 +123,9 @@ def serving(folder, model, *flags, key="unused", binary=BINARY):
     with running(command, log, env=settings, cwd=folder) as process:
         eventually(lambda: "ready; try" in log.read_text(), process)
         server = Server(
-            *re.search(r"gRPC on (\S+) and for HTTP on (\S+)", log.read_text()).groups(), key
+            *re.search(r"gRPC on (\S+) and for HTTP on (\S+)", log.read_text()).groups(),
+            key,
+            process.pid,
         )
         server.until(lambda status: all(worker["ready"] for worker in status["workers"]))
         yield server
