@@ -24,7 +24,7 @@ use super::{
         error::{self, Error},
         headers::{IGNORED_FIELDS, MAX_TOKENS, WARNING, field_list, with_headers},
     },
-    retrieval, tokens,
+    retrieval, tokens, triton,
 };
 use crate::{
     access::Caller,
@@ -35,7 +35,7 @@ use crate::{
 
 /// A stream's headers wait this long for a worker, so that a quick failure has its own status.
 /// After that they are sent anyway, because proxies close a connection that stays silent.
-const MAX_HEADER_DELAY: Duration = Duration::from_secs(3);
+pub(super) const MAX_HEADER_DELAY: Duration = Duration::from_secs(3);
 const MESSAGES: &str = "/v1/messages";
 
 #[derive(Clone, Copy)]
@@ -50,6 +50,8 @@ impl Protocol {
     pub fn refusal_at(path: &str, error: Error) -> Response {
         if path.starts_with(MESSAGES) {
             anthropic::refusal(error)
+        } else if path.starts_with(triton::ROOT) && !retrieval::RERANK_PATHS.contains(&path) {
+            triton::refusal(error)
         } else {
             error.into_response()
         }
@@ -136,6 +138,7 @@ pub fn routes(scheduler: Arc<Scheduler>, max_request: Bytes) -> Router {
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .method_not_allowed_fallback(error::no_such_method)
+        .merge(triton::routes())
         .with_state(Api {
             scheduler,
             max_request,
