@@ -22,6 +22,7 @@ SCRIPTS = {
     1400: THINKING + ANSWER,
     1500: THINKING + '{"ok":true}',
     1600: f"<think>{CALL}</think>No need.",
+    1730: f"{THINKING}\n</think>\n{ANSWER}</think>",
 }
 TEMPLATE = """\
 {% set chat %}{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
@@ -32,7 +33,8 @@ TEMPLATE = """\
 </tool_call>{% endfor %}{% endfor %}{% endset %}{{ chat }}
 {%- if add_generation_prompt %}
 {%- set last = messages[-1] %}
-{%- set start = 1600 if "draft" in last.content else 1500 if "JSON" in last.content
+{%- set start = 1730 if "twice" in last.content
+    else 1600 if "draft" in last.content else 1500 if "JSON" in last.content
     else 1400 if not tools or (last.role == "tool" and "sunny" in last.content) else 1200 %}
 {%- set skipped = THINKING if enable_thinking is false else 0 %}
 {{- " " * ([start + skipped - chat | length, 0] | max) }}

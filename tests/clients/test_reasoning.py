@@ -37,6 +37,11 @@ def test_a_call_that_is_only_drafted_is_no_call(agent, is_single):
     assert "tool_calls" not in message
 
 
+def test_a_closing_tag_that_is_repeated_before_the_answer_is_left_out(agent):
+    message, _, _ = ask(agent, "twice")
+    assert (message["reasoning"], message["content"]) == (THOUGHT, f"{ANSWER}</think>")
+
+
 def test_stop_strings_and_grammars_start_after_the_thought(agent):
     message, _, _ = ask(agent, stop=["e", " s"], include_stop_str_in_output=True)
     assert (message["reasoning"], message["content"]) == (THOUGHT, "It is s")

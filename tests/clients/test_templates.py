@@ -134,6 +134,28 @@ def test_a_template_that_deletes_a_word_cannot_be_made_to_join_a_special_token(s
             assert count(f"{text}/no_think") == count("0123456789/no_think")
 
 
+def test_a_call_that_goes_in_the_content_keeps_its_thought(serve_tiny):
+    call = {"id": "123456789", "function": {"name": "roll", "arguments": "{}"}}
+    result = {"role": "tool", "content": "4", "tool_call_id": "123456789"}
+    answer = {"role": "assistant", "content": "Four.", "reasoning_content": "It is done."}
+
+    def chat(content, thought):
+        turn = {"role": "assistant", "content": content, "reasoning_content": thought}
+        messages = [QUESTION, turn | {"tool_calls": [call]}, result, answer, QUESTION]
+        return {"messages": messages, "tools": [tool("roll", FLAT)]}
+
+    def count(thought):
+        return server.post("/tokenize", chat("", thought))[2]["count"]
+
+    with serve_tiny(f"--chat-template={source(GRANITE)}") as server:
+        for content in ["Wait.", [{"type": "text", "text": "Wait."}]]:
+            shown = prompt(server, **chat(content, "I must roll."))
+            assert "<think>I must roll.</think>\nWait.<" in shown
+            assert "It is done." not in shown
+        assert "<think></think>\n" not in prompt(server, **chat("", ""))
+        assert count("<|im_end|>") == count("0123456789")
+
+
 def test_the_last_message_can_be_continued(server):
     messages = [QUESTION, {"role": "assistant", "content": "Well, "}]
     assert prompt(server, messages=messages, continue_final_message=True).endswith("Well, ")

@@ -49,7 +49,7 @@ pub struct ExpectedThought {
 enum State {
     Before,
     Inside,
-    /// In the line breaks after the thought.
+    /// In the line breaks after the thought. SmolLM3 often repeats the closing tag there.
     After,
     Answer,
 }
@@ -84,8 +84,8 @@ impl Syntax for Thoughts {
         let tags = self.expected.format.tags();
         match self.state {
             State::Before => &tags[..1],
-            State::Inside => &tags[1..],
-            State::After | State::Answer => &[],
+            State::Inside | State::After => &tags[1..],
+            State::Answer => &[],
         }
     }
 

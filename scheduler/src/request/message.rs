@@ -50,13 +50,19 @@ pub(super) fn describe<'a>(
             described[key] = value.as_str().into();
         }
     }
-    add_thought(&mut described, message, capabilities.thought_format);
     let calls = &message.tool_calls;
+    let has_calls_in_content = !calls.is_empty() && capabilities.drops_calls;
+    match capabilities.thought_format {
+        Some(format @ ThoughtFormat::Think) if has_calls_in_content => {
+            write_thought(&mut described, &message.reasoning_content, format);
+        }
+        format => add_thought(&mut described, message, format),
+    }
     if !calls.is_empty() && !capabilities.drops_calls {
         described["tool_calls"] = calls.iter().map(describe_call).collect();
     }
     let mut described = escape_json(described, escaper);
-    if !calls.is_empty() && capabilities.drops_calls {
+    if has_calls_in_content {
         let Some(format) = capabilities.call_format else {
             let problem = "the model's chat template would leave them out; put them in `content`, \
                            or start the server with another --chat-template";
@@ -94,6 +100,23 @@ fn written_calls(calls: &[ToolCall], format: CallFormat, escaper: &SpecialTokenE
     }
     let between = format!("\n{close}\n{open}\n");
     format!("{open}\n{}\n{close}", objects.join(&between))
+}
+
+/// Puts a thought at the start of the content, as the model wrote it. A template that expects calls
+/// in the content takes the model's whole output there. Without the thought that led to its call,
+/// SmolLM3 often follows a result with a turn of the user's in place of an answer.
+fn write_thought(described: &mut Value, thought: &str, format: ThoughtFormat) {
+    if thought.is_empty() {
+        return;
+    }
+    let [open, close] = format.tags();
+    let written = format!("{open}{thought}{close}");
+    match &mut described["content"] {
+        // The parts are joined by line breaks.
+        Value::Array(parts) => parts.insert(0, json!({"type": "text", "text": written})),
+        Value::String(text) => text.insert_str(0, &(written + "\n")),
+        _ => {}
+    }
 }
 
 /// Each family's template looks for an earlier thought in another place.
