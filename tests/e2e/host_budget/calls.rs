@@ -70,8 +70,18 @@ impl Call {
                 return "ok".to_owned();
             }
             let answer: Value = serde_json::from_reader(body.into_reader()).unwrap();
-            // Anthropic's errors have only a type.
             let error = &answer["error"];
+            // Triton's errors have only a message, so the status stands for the reason.
+            if error.is_string() {
+                let reason = match head.status.as_u16() {
+                    400 => "invalid_field",
+                    413 => "request_too_large",
+                    429 => "too_many_bytes",
+                    _ => "internal",
+                };
+                return reason.to_owned();
+            }
+            // Anthropic's errors have only a type.
             let reason = error.get("code").unwrap_or(&error["type"]);
             reason.as_str().unwrap().to_owned()
         };

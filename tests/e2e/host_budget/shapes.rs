@@ -12,6 +12,9 @@ use super::calls::{
 };
 use crate::request;
 
+/// The model's name is empty, which stands for the only model.
+const TRITON_GENERATE: &str = "/v2/models//generate";
+
 pub type Shape = (&'static str, fn(usize) -> Call);
 
 pub const SHAPES: [Shape; 26] = [
@@ -122,7 +125,7 @@ pub const SHAPES: [Shape; 26] = [
     }),
 ];
 
-pub const SHAPES_OF_AGENTS: [Shape; 3] = [
+pub const SHAPES_OF_AGENTS: [Shape; 5] = [
     ("calls of the Responses API", |size| {
         let calls = list(r#"{"type":"function_call","call_id":"","name":""}"#, size);
         Call::http("/v1/responses", format!(r#"{{"input":{calls}}}"#))
@@ -131,6 +134,16 @@ pub const SHAPES_OF_AGENTS: [Shape; 3] = [
         let blocks = list(r#"{"type":"text","text":""}"#, size);
         let messages = format!(r#"[{{"role":"user","content":{blocks}}}]"#);
         Call::http("/v1/messages", format!(r#"{{"messages":{messages}}}"#))
+    }),
+    ("images of Triton's generate", |size| {
+        let images = list(r#""""#, size);
+        let body = format!(r#"{{"text_input":"Hi","image":{images}}}"#);
+        Call::http(TRITON_GENERATE, body)
+    }),
+    ("settings of Triton's generate", |size| {
+        let stop = list(r#""a""#, size);
+        let body = format!(r#"{{"text_input":"Hi","parameters":{{"stop":{stop}}}}}"#);
+        Call::http(TRITON_GENERATE, body)
     }),
     ("ids to detokenize", |size| {
         Call::http(
