@@ -4,8 +4,9 @@ use std::{io::BufReader, path::Path, process::Command, time::Instant};
 
 use plimsoll_net::Authorize;
 use plimsoll_proto::v1::{
-    Finish, GenerateRequest, GenerateResponse, GetStatusRequest, GetStatusResponse, Start,
-    generate_response::Event, inference_client::InferenceClient,
+    EmbedInput, EmbedRequest, Finish, GenerateRequest, GenerateResponse, GetStatusRequest,
+    GetStatusResponse, RerankRequest, Start, generate_response::Event,
+    inference_client::InferenceClient,
 };
 use tonic::{
     IntoRequest, Status, Streaming, service::interceptor::InterceptedService, transport::Channel,
@@ -107,13 +108,40 @@ impl Server {
 
     /// How every test ends: no request, lease, page or image is held, and a plain request succeeds.
     pub async fn assert_clean(&self) {
-        self.until("nothing is held", holds_nothing).await;
-        let plain = GenerateRequest {
-            prompt: Some("Hi".to_owned()),
-            max_tokens: Some(1),
-            ..Default::default()
-        };
-        assert_eq!(self.generate(plain).await.unwrap().token_ids.len(), 1);
+        let status = self.until("nothing is held", holds_nothing).await;
+        let mut capabilities = status.models.iter().flat_map(|model| &model.capabilities);
+        let hi = "Hi".to_owned();
+        match capabilities.next().map(String::as_str) {
+            Some("embeddings") => {
+                let input = EmbedInput {
+                    text: hi,
+                    ..Default::default()
+                };
+                let plain = EmbedRequest {
+                    inputs: vec![input],
+                    ..Default::default()
+                };
+                let answer = self.client().embed(plain).await.unwrap();
+                assert_eq!(answer.get_ref().embeddings.len(), 1);
+            }
+            Some("rerank") => {
+                let plain = RerankRequest {
+                    query: hi.clone(),
+                    documents: vec![hi],
+                    ..Default::default()
+                };
+                let answer = self.client().rerank(plain).await.unwrap();
+                assert_eq!(answer.get_ref().results.len(), 1);
+            }
+            _ => {
+                let plain = GenerateRequest {
+                    prompt: Some(hi),
+                    max_tokens: Some(1),
+                    ..Default::default()
+                };
+                assert_eq!(self.generate(plain).await.unwrap().token_ids.len(), 1);
+            }
+        }
     }
 
     pub async fn open(
