@@ -219,6 +219,32 @@ impl<'a> Json<'a> {
         items.map(|json| item(&json)).collect()
     }
 
+    /// Reads a text, a list of token ids, or a list of up to `limit` of either.
+    pub fn texts_or_token_ids<T>(
+        &self,
+        limit: usize,
+        text: fn(String) -> T,
+        token_ids: fn(Vec<i32>) -> T,
+    ) -> Result<Vec<T>, Failure> {
+        let one = |json: &Json| {
+            if json.is_list() {
+                json.list(Json::int).map(token_ids)
+            } else if json.is_text() {
+                json.text().map(text)
+            } else {
+                Err(json.must_be("a string or a list of token ids"))
+            }
+        };
+        if !self.is_list() {
+            return Ok(vec![one(self)?]);
+        }
+        match self.items()?.next() {
+            None => Err(self.invalid("is empty")),
+            Some(first) if first.is_text() || first.is_list() => self.short_list(limit, one),
+            Some(_) => Ok(vec![one(self)?]),
+        }
+    }
+
     pub fn object(&self) -> Result<Fields<'a>, Failure> {
         if !self.raw.get().starts_with('{') {
             return Err(self.must_be("an object"));

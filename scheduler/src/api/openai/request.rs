@@ -87,25 +87,7 @@ pub fn read(endpoint: Endpoint, fields: &mut Fields) -> Result<(Request, Options
 }
 
 fn prompts(json: &Json) -> Result<Vec<Input>, Failure> {
-    let one = |json: &Json| {
-        if json.is_list() {
-            json.list(Json::int).map(Input::TokenIds)
-        } else if json.is_text() {
-            json.text().map(Input::Prompt)
-        } else {
-            Err(json.must_be("a string or a list of token ids"))
-        }
-    };
-    let is_several = json.is_list()
-        && json
-            .items()?
-            .next()
-            .is_some_and(|first| first.is_text() || first.is_list());
-    if is_several {
-        json.short_list(MAX_PROMPTS, one)
-    } else {
-        Ok(vec![one(json)?])
-    }
+    json.texts_or_token_ids(MAX_PROMPTS, Input::Prompt, Input::TokenIds)
 }
 
 fn text_logprobs(json: &Json) -> Result<Option<i32>, Failure> {

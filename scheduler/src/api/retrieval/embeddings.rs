@@ -93,21 +93,7 @@ pub fn read(fields: &mut Fields) -> Result<(EmbedRequest, Encoding), Failure> {
 }
 
 fn inputs(json: &Json) -> Result<Vec<EmbedInput>, Failure> {
-    let one = |json: &Json| {
-        if json.is_list() {
-            json.list(Json::int).map(EmbedInput::TokenIds)
-        } else if json.is_text() {
-            json.text().map(EmbedInput::Text)
-        } else {
-            Err(json.must_be("a string or a list of token ids"))
-        }
-    };
-    let is_input = |item: Json| item.is_text() || item.is_list();
-    if json.is_list() && json.items()?.next().is_none_or(is_input) {
-        json.short_list(MAX_POOLED_INPUTS, one)
-    } else {
-        Ok(vec![one(json)?])
-    }
+    json.texts_or_token_ids(MAX_POOLED_INPUTS, EmbedInput::Text, EmbedInput::TokenIds)
 }
 
 pub async fn respond(
