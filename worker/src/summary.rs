@@ -11,11 +11,12 @@ const LEAST_USEFUL_GRAMMAR_MEMORY: Bytes = Bytes::mib(4);
 
 pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
     let Runner {
-        plan,
+        plans,
         model,
         target,
         ..
     } = runner;
+    let plan = plans.promise();
     let packed = model
         .quantization()
         .map(|how| format!(" as {how}"))
@@ -32,9 +33,10 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         );
     }
     tracing::info!(
-        "memory plan: at most {} of {} ({plan})",
-        plan.peak(),
-        plan.memory.limit
+        "memory plan: at most {} of {} ({})",
+        plans.peak(),
+        plan.memory.limit,
+        runner.plan
     );
     if runner.device.is_card() {
         let weights = match model.per_layer_embeddings {
@@ -43,11 +45,13 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         };
         tracing::info!(
             "host memory plan: at most {} beside the process itself ({weights} {}, images {}, \
-             grammars {})",
-            plan.host_peak(),
+             grammars {}, cached prefixes {}), or {} if another process takes the card",
+            plan.host_peak() + plan.host_cache(),
             plan.host_total(),
             plan.images,
-            plan.grammars
+            plan.grammars,
+            plan.host_cache(),
+            plans.host_peak()
         );
     }
     let for_any_grammar = plan.token_trie + LEAST_USEFUL_GRAMMAR_MEMORY;
@@ -66,22 +70,7 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
             plan.memory.host
         );
     }
-    if let Some(host) = plan.host.as_ref().filter(|host| host.layers > 0) {
-        let other = if model.format == Format::Floats {
-            "--quantize may make it fit, and "
-        } else {
-            ""
-        };
-        tracing::warn!(
-            "the model does not fit the card, so {} of its {} layers are offloaded to the CPU, \
-             which is much slower; they take up to {} of host memory ({} of it weights); \
-             {other}--offload never refuses instead",
-            host.layers,
-            model.layers.len(),
-            plan.host_total(),
-            host.weights
-        );
-    }
+    log_offload(runner);
     if plan.max_context < model.max_positions {
         let cause = if options.context.or(options.kv_cache_tokens).is_some() {
             "as the flags ask"
@@ -95,6 +84,35 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
             "the model allows {}, but the context is limited to {} {cause}",
             model.max_positions,
             plan.max_context
+        );
+    }
+}
+
+fn log_offload(runner: &Runner) {
+    let now = &runner.plan;
+    let promise = runner.plans.promise();
+    if let Some(host) = now.host.as_ref().filter(|host| host.layers > 0) {
+        let other = if runner.model.format == Format::Floats {
+            "--quantize may make it fit, and "
+        } else {
+            ""
+        };
+        tracing::warn!(
+            "the model does not fit the card, so {} of its {} layers are offloaded to the CPU, \
+             which is much slower; the host has {}, in {}; {other}--offload never refuses instead",
+            host.layers,
+            runner.model.layers.len(),
+            now.placement,
+            host.weights
+        );
+    }
+    if promise.placement != now.placement {
+        tracing::info!(
+            "a sequence of over {} moves weights to the CPU while it runs; for the whole context \
+             of {}, the host has {}",
+            now.cache_cost.longest_sequence(now.pages),
+            promise.max_context,
+            promise.placement
         );
     }
 }

@@ -8,9 +8,11 @@
 //! An encoder needs a layer's keys and values only while that layer runs, so its layers take turns
 //! in a page of one cell.
 
+use std::ops::Range;
+
 use plimsoll_model::{
     Dtype,
-    config::{DeltaHeads, Heads, Layer, ModelSpec, distinct},
+    config::{Attention, DeltaHeads, Heads, Layer, ModelSpec, distinct},
 };
 use plimsoll_units::{CacheCost, CacheSpec, PageSize, Pages};
 
@@ -124,8 +126,7 @@ impl CacheGroups {
             stages: Vec::new(),
         };
         for stage in placement.stages() {
-            let layers = &model.layers[stage.layers.clone()];
-            let slots = cache_groups.deal_slots(layers, stage.layers.start, group_of);
+            let slots = cache_groups.deal_slots(model, stage.layers.clone(), group_of);
             cache_groups.stages.push(StageSlots {
                 device: stage.device,
                 slots,
@@ -159,48 +160,50 @@ impl CacheGroups {
         }
     }
 
-    /// Deals a stage's layers out to the groups of their kind in turn, so that each group has an
-    /// even share of every stage. The stage starts at the model's layer `first_layer`.
+    /// The model's layers are dealt out to the groups of their kind in turn, so each group has an
+    /// even share of every stage, and a layer is in the same group under every placement. Returns
+    /// the slots of one stage's layers.
     fn deal_slots(
         &self,
-        layers: &[Layer],
-        first_layer: usize,
+        model: &ModelSpec,
+        stage: Range<usize>,
         group_of: impl Fn(Heads) -> CacheGroup,
     ) -> Vec<CacheSlot> {
         let mut slots: Vec<CacheSlot> = Vec::new();
-        let mut group_sizes = vec![0; self.groups.len()];
-        for (index, layer) in layers.iter().enumerate() {
-            let Some(attention) = layer.attention() else {
-                let num_recurrent = layers[..index].iter().filter_map(Layer::delta_net).count();
-                let turn = num_recurrent % self.state.layers_per_cell;
-                slots.push(CacheSlot {
-                    cell: num_recurrent / self.state.layers_per_cell,
-                    first_state_page: turn * self.state.pages_per_layer,
-                    ..CacheSlot::default()
-                });
-                continue;
-            };
-            if attention.heads.is_bidirectional {
-                slots.push(CacheSlot::default());
-                continue;
-            }
-            if let Some(source) = attention.kv_source {
+        let mut attention_turns = Turns::new(self.groups.len());
+        let mut state_turns = Turns::new(self.state.layers_per_cell);
+        for (index, layer) in model.layers[..stage.end].iter().enumerate() {
+            let is_in_stage = stage.contains(&index);
+            let slot = match layer.attention() {
+                None => {
+                    let (turn, earlier) = state_turns.take(|_| true, is_in_stage);
+                    CacheSlot {
+                        cell: earlier,
+                        first_state_page: turn * self.state.pages_per_layer,
+                        ..CacheSlot::default()
+                    }
+                }
+                Some(attention) if attention.heads.is_bidirectional => CacheSlot::default(),
                 // No placement puts a layer on another device than the cache that it reads.
-                slots.push(slots[source - first_layer]);
-                continue;
-            }
-            let kind = group_of(attention.heads);
-            let of_kind = (0..self.groups.len()).filter(|&group| self.groups[group] == kind);
-            let group = of_kind.min_by_key(|&group| group_sizes[group]).unwrap_or(0);
-            slots.push(CacheSlot {
-                cell: group_sizes[group] / kind.layers_per_cell,
-                group,
-                place_in_cell: group_sizes[group] % kind.layers_per_cell,
-                first_state_page: 0,
-            });
-            group_sizes[group] += 1;
+                Some(Attention {
+                    kv_source: Some(source),
+                    ..
+                }) => slots[*source],
+                Some(attention) => {
+                    let kind = group_of(attention.heads);
+                    let is_of_kind = |group: usize| self.groups[group] == kind;
+                    let (group, earlier) = attention_turns.take(is_of_kind, is_in_stage);
+                    CacheSlot {
+                        cell: earlier / kind.layers_per_cell,
+                        group,
+                        place_in_cell: earlier % kind.layers_per_cell,
+                        first_state_page: 0,
+                    }
+                }
+            };
+            slots.push(slot);
         }
-        slots
+        slots.split_off(stage.start)
     }
 
     pub fn groups(&self) -> &[CacheGroup] {
@@ -251,6 +254,36 @@ impl CacheGroups {
             }
         }
         shortened
+    }
+}
+
+/// Counts the layers that each group has been dealt, in the whole model and in one stage.
+struct Turns {
+    in_model: Vec<usize>,
+    in_stage: Vec<usize>,
+}
+
+impl Turns {
+    fn new(num_groups: usize) -> Self {
+        Self {
+            in_model: vec![0; num_groups],
+            in_stage: vec![0; num_groups],
+        }
+    }
+
+    /// Deals a layer to the emptiest of the groups that may take it. Returns that group, and how
+    /// many of the stage's layers it had before.
+    fn take(&mut self, may_take: impl Fn(usize) -> bool, is_in_stage: bool) -> (usize, usize) {
+        let candidates = (0..self.in_model.len()).filter(|&group| may_take(group));
+        let group = candidates
+            .min_by_key(|&group| self.in_model[group])
+            .unwrap_or(0);
+        let earlier = self.in_stage[group];
+        self.in_model[group] += 1;
+        if is_in_stage {
+            self.in_stage[group] += 1;
+        }
+        (group, earlier)
     }
 }
 

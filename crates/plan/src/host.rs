@@ -5,12 +5,12 @@ use plimsoll_units::{Bytes, Pages};
 use crate::{
     CacheGroups, Placement, Planner, StageDevice, StepLimits, peaks,
     plan::{LEAST_GRAMMAR_MEMORY, LEAST_MARGIN},
-    weights,
+    weights::{self, WeightSizes},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct HostPlan {
-    /// The offloaded layers. There are none if the host has only per-layer embeddings.
+    /// The layers with any part on the host. There are none if it has only per-layer embeddings.
     pub layers: usize,
     pub weights: Bytes,
     /// The offloaded layers' share of a page. A page has the same number on the host and the GPU.
@@ -39,7 +39,12 @@ impl HostPlan {
         let temporaries = peaks::workspace(model, &host, step).max(weights::staging(model, &host));
         let cell_bytes = target.dtype.size() * groups.cell_numbers();
         let page_bytes = cell_bytes * groups.cells_per_page(StageDevice::Host);
-        let of_layers = weights::on_device(model, &host, placement, StageDevice::Host);
+        let sizes = WeightSizes {
+            model,
+            target: &host,
+            device: StageDevice::Host,
+        };
+        let of_layers = sizes.held(placement);
         Some(Self {
             layers,
             weights: of_layers + weights::per_layer_table(model, target),

@@ -1,8 +1,9 @@
 //! The memory planner, and the flags that it depends on. Nothing here links libtorch or reads a
 //! weight.
 //!
-//! A [`Planner`] is given a resolved model, a [`Target`] and the device's memory. It chooses a
-//! [`Placement`], and makes a [`MemoryPlan`] for it. No step changes its input.
+//! A [`Planner`] is given a resolved model, a [`Target`] and the device's memory. It makes a
+//! [`MemoryPlan`] for a [`Placement`], and a [`WorkerPlan`] has one for each placement that a worker
+//! may move to. No step changes its input.
 
 pub mod buffers;
 pub mod device;
@@ -16,10 +17,12 @@ mod peaks;
 mod placement;
 mod plan;
 mod planner;
+mod reads;
 mod steps;
 mod target;
 mod ways;
 mod weights;
+mod worker_plan;
 
 use plimsoll_units::Bytes;
 
@@ -33,10 +36,12 @@ pub use self::{
     placement::{Placement, Stage, StageDevice},
     plan::{Allowance, MemoryPlan, kv_bytes_per_sequence, kv_bytes_per_token, state_bytes},
     planner::{Measurements, Planner},
+    reads::reads_per_token,
     steps::StepLimits,
     target::{BackendKind, CUDA_CONTEXT, DeviceMemory, KernelFailures, Processor, Target},
     ways::{DoesNotFit, Way},
     weights::PIECE_WEIGHTS,
+    worker_plan::WorkerPlan,
 };
 
 const F32: Bytes = Bytes(4);

@@ -110,7 +110,7 @@ pub struct PlanOptions {
     #[arg(long, env = "PLIMSOLL_KV_CACHE_TOKENS", value_name = "N")]
     pub kv_cache_tokens: Option<NonZeroUsize>,
 
-    /// What to do with a model that does not fit its card
+    /// Whether weights move to the host when a long context or another process needs the card
     #[arg(
         long,
         env = "PLIMSOLL_OFFLOAD",
@@ -120,8 +120,8 @@ pub struct PlanOptions {
     )]
     pub offload: Offload,
 
-    /// The most host memory that a worker may take for offloaded layers, images and grammars
-    /// [default: what the host has free]
+    /// The most host memory that a worker may take for offloaded layers, cached prefixes, images
+    /// and grammars [default: what the host has free]
     #[arg(long, env = "PLIMSOLL_HOST_MEMORY", value_name = "SIZE")]
     pub host_memory: Option<Bytes>,
 

@@ -14,7 +14,7 @@ use crate::{
     CacheGroups, DeviceMemory, F32, HostPlan, Placement, Planner, StageDevice, StepLimits, buffers,
     needs_libtorch,
     steps::{PlannedStep, steps},
-    weights,
+    weights::{self, WeightSizes},
 };
 
 /// A model that has no room for this much context does not fit.
@@ -29,6 +29,8 @@ pub(crate) const LEAST_MARGIN: Bytes = Bytes::mib(64);
 pub(crate) const LEAST_GRAMMAR_MEMORY: Bytes = Bytes::mib(32);
 /// This keeps the matchers of 512 sequences that follow large schemas.
 const MOST_GRAMMAR_MEMORY: Bytes = Bytes::mib(1024);
+/// This holds 32,768 tokens of Llama-3-8B.
+const USUAL_HOST_CACHE: Bytes = Bytes::mib(4096);
 /// llguidance keeps about a dozen tries of the vocabulary, which together take this for each token.
 const TRIE_BYTES_PER_TOKEN: Bytes = Bytes(512);
 /// A slab of the KV cache is at most this large, unless one page is larger, and has at most this
@@ -102,33 +104,64 @@ impl MemoryPlan {
         if model.pooler.is_none() {
             plan.grammars = plan.affordable_grammar_memory();
         }
-        let least_pages = plan.pages;
         let wanted = target.wanted_context(model);
-        let wanted_pages = plan.cache_cost.pages_for(wanted);
+        // The context is a promise, so it rests only on what is free now.
+        plan.grow(planner, wanted, memory.free());
+        if let Some(tokens) = target.kv_cache {
+            let asked = plan.cache_cost.pages_holding(tokens);
+            plan.pages = asked.min(plan.addressable_pages());
+        }
+        Some(plan)
+    }
+
+    /// The plan for another placement of the worker that has made the plan `promise`. It need hold
+    /// only a short context, and only on a GPU that no other process uses.
+    pub(crate) fn beside(promise: &Self, planner: &Planner, placement: &Placement) -> Option<Self> {
+        let mut plan = Self::leanest(planner, placement);
+        plan.grammars = promise.grammars;
+        plan.pages = promise.least_pages(planner.model);
+        let ever_free = planner.memory.ever_free();
+        if plan.most_pages(ever_free) < plan.pages || plan.host_needed() > plan.host_available() {
+            return None;
+        }
+        plan.grow(planner, promise.max_context, ever_free);
+        if planner.target.kv_cache.is_some() {
+            plan.pages = plan.pages.min(promise.pages);
+        }
+        Some(plan)
+    }
+
+    /// Takes a leanest plan, which fits, to the longest context up to `wanted` that `free` holds,
+    /// and to the step and the KV cache that the device could ever hold beside that.
+    fn grow(&mut self, planner: &Planner, wanted: Tokens, free: Bytes) {
+        let least_pages = self.pages;
+        let wanted_pages = self.cache_cost.pages_for(wanted);
         let affordable = |plan: &Self, free| {
             plan.comfortable_pages(free)
                 .min(wanted_pages)
                 .max(least_pages)
         };
 
-        // What other processes hold now, even what passed for our overhead, may be ours later.
-        let ever_free = memory.limit.saturating_sub(memory.least_overhead);
-        plan.steps = steps(planner, placement);
-        let largest_step = plan.choose_step(ever_free, affordable(&plan, ever_free));
-        plan.steps.drain(..largest_step);
+        let ever_free = planner.memory.ever_free();
+        self.steps = steps(planner, &self.placement);
+        let largest_step = self.choose_step(ever_free, affordable(self, ever_free));
+        self.steps.drain(..largest_step);
 
-        let pages = if target.kv_cache.is_some() {
-            least_pages
+        let usable = wanted_pages * self.step().sequences;
+        let pages = self.pages_in(ever_free, self.workspace()).min(usable);
+        self.pages = pages.min(self.addressable_pages());
+        let longest = self.cache_cost.longest_sequence(affordable(self, free));
+        self.max_context = wanted.min(longest);
+    }
+
+    /// The KV cache of the smallest working set. An encoder's is its whole context.
+    pub(crate) fn least_pages(&self, model: &ModelSpec) -> Pages {
+        let context = if model.is_encoder() {
+            self.max_context
         } else {
-            let usable = wanted_pages * plan.step().sequences;
-            plan.pages_in(ever_free, plan.workspace()).min(usable)
+            self.max_context.min(LEAST_CONTEXT)
         };
-        plan.pages = pages.min(plan.addressable_pages());
-
-        // The context is a promise, so it rests only on what is free now.
-        let promised_pages = affordable(&plan, memory.free());
-        plan.max_context = wanted.min(plan.cache_cost.longest_sequence(promised_pages));
-        Some(plan)
+        self.cache_cost.pages_for(context)
     }
 
     pub fn step(&self) -> StepLimits {
@@ -185,13 +218,30 @@ impl MemoryPlan {
     }
 
     /// The most that the worker will use of the host's memory. With a GPU, this leaves out the idle
-    /// process.
+    /// process and the [cached prefixes](Self::host_cache).
     pub fn host_peak(&self) -> Bytes {
         if self.on_gpu {
             self.host_total() + self.images + self.grammars
         } else {
             self.peak()
         }
+    }
+
+    /// The host memory for cached prefixes that have left the GPU. They get what `--host-memory`
+    /// leaves. Without that flag the host may be shared, so they take only a part of it.
+    pub fn host_cache(&self) -> Bytes {
+        let left = self.host_memory().saturating_sub(self.host_total());
+        match (self.on_gpu, self.has_host_flag) {
+            (false, _) => Bytes(0),
+            (true, true) => left,
+            (true, false) => (left / 4).min(USUAL_HOST_CACHE),
+        }
+    }
+
+    /// What one page takes over all devices.
+    pub fn whole_page_bytes(&self) -> Bytes {
+        let on_host = self.host.as_ref().map_or(Bytes(0), |host| host.page_bytes);
+        self.page_bytes + on_host
     }
 
     /// What this much of the host's memory takes of the device's.
@@ -276,7 +326,12 @@ impl MemoryPlan {
             ..
         } = *planner;
         let page_size = PageSize::DEFAULT;
-        let weights = weights::on_device(model, target, placement, StageDevice::Main);
+        let sizes = WeightSizes {
+            model,
+            target,
+            device: StageDevice::Main,
+        };
+        let weights = sizes.held(placement);
         let context = target.context_or(LEAST_CONTEXT, model);
         let mut steps = steps(planner, placement);
         let largest_step = steps[0].limits;

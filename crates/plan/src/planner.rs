@@ -5,9 +5,6 @@ use plimsoll_units::{Bytes, Tokens};
 
 use crate::{DeviceMemory, DoesNotFit, MemoryPlan, Placement, Target, options::Offload};
 
-/// Unless a context is asked for, layers leave the GPU until it has room for this one.
-const USEFUL_CONTEXT: Tokens = Tokens(2048);
-
 /// What the start-up probe found on a GPU. A plan on paper has the default, which is nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Measurements {
@@ -44,7 +41,8 @@ impl<'a> Planner<'a> {
         Placement::whole(self.model.layers.len())
     }
 
-    /// Offloads as few layers as give a useful context, if `--offload` allows any.
+    /// The placement for the longest context. It offloads as little as that takes, if `--offload`
+    /// allows any.
     pub fn place(&self) -> Placement {
         match self.target.offload {
             Offload::Auto => self.place_with_offload(),
@@ -56,43 +54,43 @@ impl<'a> Planner<'a> {
         if !self.target.on_gpu() {
             return self.whole();
         }
-        let num_layers = self.model.layers.len();
-        let useful = self.target.context_or(USEFUL_CONTEXT, self.model);
-        // A placement that does not fit has a context of `None`, which is less than any other.
-        let context = |planner: &Planner, offloaded| {
-            let plan = MemoryPlan::fitting(planner, &Placement::offloading(offloaded, num_layers));
-            plan.map(|plan| plan.max_context)
+        let wanted = self.target.wanted_context(self.model);
+        let levels = Placement::levels(self.model);
+        let mut best = None;
+        let mut longest = Tokens(0);
+        for placement in &levels {
+            let plan = MemoryPlan::fitting(self, placement);
+            let context = plan.map_or(Tokens(0), |plan| plan.max_context);
+            if context > longest {
+                best = Some(placement);
+                longest = context;
+            }
+            if longest >= wanted {
+                break;
+            }
+        }
+        let placement = best.or_else(|| self.first_with_any_host(&levels));
+        placement.map_or_else(|| self.whole(), Placement::clone)
+    }
+
+    /// If only the host is short of memory, the refusal is made for this placement, and so names
+    /// the host's memory.
+    fn first_with_any_host<'p>(&self, levels: &'p [Placement]) -> Option<&'p Placement> {
+        let target = Target {
+            host_memory: None,
+            ..self.target.clone()
         };
         let memory = DeviceMemory {
             host: Bytes(u64::MAX),
             ..self.memory
         };
-        let target = Target {
-            host_memory: None,
-            ..self.target.clone()
-        };
-        let with_any_host = Planner {
+        let planner = Planner {
             target: &target,
             memory,
             ..*self
         };
-
-        let most = Placement::most_offloaded(self.model);
-        let unoffloaded = context(self, 0);
-        if unoffloaded >= Some(useful) || context(&with_any_host, most) <= unoffloaded {
-            return self.whole();
-        }
-        let candidates: Vec<usize> = (1..most).collect();
-        let too_few = candidates
-            .partition_point(|&offloaded| context(&with_any_host, offloaded) < Some(useful));
-        let fewest = too_few + 1;
-
-        // If the host is short of memory, a model that fits the GPU stays there. One that does
-        // not is offloaded all the same, so that its refusal names the host's memory.
-        if unoffloaded.is_some() && context(self, fewest) <= unoffloaded {
-            return self.whole();
-        }
-        Placement::offloading(fewest, num_layers)
+        let fits = |placement: &&Placement| MemoryPlan::fitting(&planner, placement).is_some();
+        levels.iter().find(fits)
     }
 
     pub fn plan(&self, placement: &Placement) -> Result<MemoryPlan, Box<DoesNotFit>> {

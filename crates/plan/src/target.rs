@@ -65,6 +65,12 @@ impl DeviceMemory {
     pub fn free(&self) -> Bytes {
         self.available.saturating_sub(self.overhead)
     }
+
+    /// What tensors could ever take. What other processes hold now, even what has passed for our
+    /// overhead, may be ours later.
+    pub(crate) fn ever_free(&self) -> Bytes {
+        self.limit.saturating_sub(self.least_overhead)
+    }
 }
 
 /// What the start-up self-check found wrong with the CUDA kernels.

@@ -8,7 +8,8 @@ use plimsoll_kernels::sizes::{
 use plimsoll_model::{
     ResolvedModel,
     config::{
-        BlockScheme, Encoding, Experts, Linear, Module, Pooler, QuantScheme, Stored, Values, Vector,
+        BlockScheme, Encoding, Experts, Linear, Mlp, Module, Pooler, QuantScheme, Stored, Values,
+        Vector, Vision,
     },
     format::{ColumnTransform, Format},
 };
@@ -22,67 +23,110 @@ use crate::{
 /// Floats are read from a checkpoint about this many at a time.
 pub const PIECE_WEIGHTS: usize = 1 << 20;
 
-/// The weights that a placement puts on one device. `target` is that device's own.
-pub fn on_device(
-    model: &ResolvedModel,
-    target: &Target,
-    placement: &Placement,
-    device: StageDevice,
-) -> Bytes {
-    let size_for = |linear: &Linear, kernel| at_rest(linear, model.format, target, kernel);
-    let matrix =
-        |linear: &Linear| size_for(linear, matrix_kernel(linear, MatrixUse::Matmul, target));
-    let table =
-        |linear: &Linear| size_for(linear, matrix_kernel(linear, MatrixUse::Lookup, target));
-    let vector = |vector: &Vector| target.dtype.size() * vector.length();
-    let routed = |experts: &Experts| {
-        let kernel = experts_kernel(experts, target);
+/// What a model's weights take on one device, in the layout of that device's kernels.
+#[derive(Clone, Copy)]
+pub(crate) struct WeightSizes<'a> {
+    pub model: &'a ResolvedModel,
+    /// This is the device's own target.
+    pub target: &'a Target,
+    pub device: StageDevice,
+}
+
+impl WeightSizes<'_> {
+    /// The weights that a placement puts on the device.
+    pub fn held(self, placement: &Placement) -> Bytes {
+        let model = self.model;
+        let mut parts = vec![self.of_layers(placement, |experts| experts.routed.len())];
+        if self.device == placement.embedding_device(model) {
+            let tables = [&model.embed_tokens]
+                .into_iter()
+                .chain(model.added_tables());
+            parts.extend(tables.map(|table| self.matrix(table, MatrixUse::Lookup)));
+            if let Some(embeddings) = &model.per_layer_embeddings {
+                parts.push(self.matrix(&embeddings.projection, MatrixUse::Matmul));
+                parts.push(self.vectors(embeddings.norm.vectors()));
+            }
+        }
+        if self.device == StageDevice::Main {
+            parts.push(self.vectors(model.norm.vectors()));
+            if !self.target.on_gpu() {
+                parts.push(per_layer_table(model, self.target));
+            }
+            if !model.tied_embeddings {
+                parts.push(self.matrix(&model.lm_head, MatrixUse::Matmul));
+            }
+            let of_pooler = model.pooler.iter().flat_map(Pooler::linears);
+            let of_vision = model.vision.iter().flat_map(Vision::linears);
+            let on_backend = |linear| self.for_kernel(linear, MatrixKernel::Backend);
+            parts.extend(of_pooler.chain(of_vision).map(on_backend));
+            if let Some(vision) = &model.vision {
+                parts.push(self.vectors(vision.vectors()));
+                parts.push(F32 * vision.tower.rows() * vision.tower.width());
+            }
+        }
+        parts.into_iter().sum()
+    }
+
+    /// The part of those weights that decoding one token reads.
+    pub fn read_per_token(self, placement: &Placement) -> Bytes {
+        let of_layers = self.of_layers(placement, |experts| experts.router.top_k);
+        match self.model.output_matrix() {
+            Some(head) if self.device == StageDevice::Main => {
+                of_layers + self.matrix(head, MatrixUse::Matmul)
+            }
+            _ => of_layers,
+        }
+    }
+
+    /// `num_counted` says how many of a layer's routed experts count.
+    fn of_layers(self, placement: &Placement, num_counted: fn(&Experts) -> usize) -> Bytes {
+        let mut parts = Vec::new();
+        for (index, layer) in self.model.layers.iter().enumerate() {
+            let feed_forward = self.matrices(layer.feed_forward.dense_linears())
+                + self.vectors(layer.feed_forward_vectors());
+            if placement.layer_device(index) == self.device {
+                let all = self.matrices(layer.dense_linears()) + self.vectors(layer.vectors());
+                parts.push(all.saturating_sub(feed_forward));
+            }
+            if placement.feed_forward_device(index) == self.device {
+                parts.push(feed_forward);
+                let routed = |experts| self.routed_experts(experts, num_counted(experts));
+                parts.extend(layer.experts().map(routed));
+            }
+        }
+        parts.into_iter().sum()
+    }
+
+    fn routed_experts(self, experts: &Experts, count: usize) -> Bytes {
+        let kernel = experts_kernel(experts, self.target);
         let entry_in_table = match kernel {
             MatrixKernel::Cuda => Bytes(size_of::<Expert>() as u64),
             MatrixKernel::Backend => Bytes(0),
         };
-        let linears = experts.routed_linears();
-        linears
-            .map(|linear| size_for(linear, kernel) + entry_in_table)
-            .sum::<Bytes>()
-    };
+        let linears = experts.routed.iter().take(count).flat_map(Mlp::linears);
+        let sizes = linears.map(|linear| self.for_kernel(linear, kernel) + entry_in_table);
+        sizes.sum()
+    }
 
-    let mut parts = Vec::new();
-    for index in placement.layers_on(device) {
-        let layer = &model.layers[index];
-        parts.extend(layer.dense_linears().into_iter().map(matrix));
-        parts.extend(layer.experts().map(routed));
-        parts.extend(layer.vectors().into_iter().map(vector));
+    fn for_kernel(self, linear: &Linear, kernel: MatrixKernel) -> Bytes {
+        at_rest(linear, self.model.format, self.target, kernel)
     }
-    if device == placement.embedding_device(model) {
-        parts.push(table(&model.embed_tokens));
-        parts.extend(model.added_tables().map(table));
-        if let Some(embeddings) = &model.per_layer_embeddings {
-            parts.push(matrix(&embeddings.projection));
-            parts.extend(embeddings.norm.vectors().map(vector));
-        }
+
+    fn matrix(self, linear: &Linear, usage: MatrixUse) -> Bytes {
+        self.for_kernel(linear, matrix_kernel(linear, usage, self.target))
     }
-    if device == StageDevice::Main {
-        parts.extend(model.norm.vectors().map(vector));
-        if !target.on_gpu() {
-            parts.push(per_layer_table(model, target));
-        }
-        if !model.tied_embeddings {
-            parts.push(matrix(&model.lm_head));
-        }
-        let of_pooler = model.pooler.iter().flat_map(Pooler::linears);
-        parts.extend(of_pooler.map(|linear| size_for(linear, MatrixKernel::Backend)));
-        if let Some(vision) = &model.vision {
-            parts.extend(
-                vision
-                    .linears()
-                    .map(|linear| size_for(linear, MatrixKernel::Backend)),
-            );
-            parts.extend(vision.vectors().map(vector));
-            parts.push(F32 * vision.tower.rows() * vision.tower.width());
-        }
+
+    fn matrices(self, linears: Vec<&Linear>) -> Bytes {
+        let linears = linears.into_iter();
+        linears
+            .map(|linear| self.matrix(linear, MatrixUse::Matmul))
+            .sum()
     }
-    parts.into_iter().sum()
+
+    fn vectors<'v>(self, vectors: impl IntoIterator<Item = &'v Vector>) -> Bytes {
+        let numbers: usize = vectors.into_iter().map(Vector::length).sum();
+        self.target.dtype.size() * numbers
+    }
 }
 
 /// The table of per-layer embeddings, which is in host memory whatever the device.

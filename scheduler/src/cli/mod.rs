@@ -5,6 +5,7 @@ mod chat;
 mod client;
 mod doctor;
 mod generate;
+mod placements;
 mod plan;
 mod status;
 

@@ -6,15 +6,18 @@ use plimsoll_hub::Source;
 use plimsoll_kernels::Capability;
 use plimsoll_model::{Dtype, ModelError, ResolvedModel, config::ModelSpec, headers::Headers};
 use plimsoll_plan::{
-    DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, judge_choices,
-    kv_bytes_per_sequence, kv_bytes_per_token,
+    DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, WorkerPlan,
+    judge_choices, kv_bytes_per_sequence, kv_bytes_per_token,
     options::{ModelOptions, PlanOptions},
     state_bytes,
 };
 use plimsoll_units::{Bytes, Tokens};
 use serde_json::{Map, Value, json};
 
-use super::client;
+use super::{
+    client,
+    placements::{self, AtContext},
+};
 
 const BAR_WIDTH: usize = 60;
 
@@ -50,8 +53,11 @@ struct Answer {
     parameters: usize,
     skips_towers: bool,
     layers: usize,
-    /// The layers that a worker with these flags would run on the CPU.
+    /// The layers that a worker with these flags would start with on the CPU, in whole or in part.
     offloaded_layers: usize,
+    /// The context that such a worker would offer, and where it would have its weights.
+    offered_context: Tokens,
+    placements: Vec<AtContext>,
     /// Changes that would make the model fit, or give it more context.
     ways: Vec<Way>,
     kv_bytes_per_token: Bytes,
@@ -59,7 +65,7 @@ struct Answer {
     /// One copy of a sequence's recurrent state. `kv_bytes_per_sequence` counts two.
     state_bytes: Bytes,
     model_context: Tokens,
-    /// What a worker would guarantee with no `--context`, or with it if that is more.
+    /// What the GPU alone would hold with no `--context`, or with it if that is more.
     max_context: Tokens,
     /// The least memory with which a worker starts.
     needed: Bytes,
@@ -121,13 +127,18 @@ impl Plan {
         let without_context_flag = Planner::new(model, &any_context, memory).plan(&whole);
         let plans = outcome.iter().chain(&without_context_flag);
         let max_context = plans.map(|plan| plan.max_context).max().unwrap_or_default();
+        let plans = WorkerPlan::new(&planner).ok();
+        let at_start = plans.as_ref().map(|plans| plans.for_context(Tokens(0)));
+        let at_contexts = |plans| placements::at_contexts(model, &target, plans);
         Ok(Answer {
             dtype: target.dtype,
             quantization: model.quantization(),
             parameters: model.parameters(),
             skips_towers: model.skips_towers,
             layers: model.layers.len(),
-            offloaded_layers: planner.place().offloaded_layers(),
+            offloaded_layers: at_start.map_or(0, MemoryPlan::offloaded_layers),
+            offered_context: plans.as_ref().map_or(Tokens(0), WorkerPlan::max_context),
+            placements: plans.iter().flat_map(at_contexts).collect(),
             ways: planner.ways(),
             kv_bytes_per_token: kv_bytes_per_token(model, target.dtype),
             kv_bytes_per_sequence: kv_bytes_per_sequence(model, target.dtype),
@@ -211,11 +222,7 @@ impl Plan {
                         no memory.";
             lines.push(note.to_owned());
         }
-        if answer.offloaded_layers > 0 {
-            let note = "\n`plimsoll serve` offloads unless it is given --offload never. Layers on \
-                        the CPU are much slower.";
-            lines.push(note.to_owned());
-        }
+        lines.extend(placements::describe(&answer.placements));
         lines.join("\n")
     }
 }
@@ -284,6 +291,11 @@ impl Answer {
             ("state_bytes", json!(self.state_bytes.0)),
             ("parameters", json!(self.parameters)),
             ("max_context_tokens", json!(self.max_context.0)),
+            ("offered_context_tokens", json!(self.offered_context.0)),
+            (
+                "placements",
+                self.placements.iter().map(AtContext::json).collect(),
+            ),
             ("context_tokens", json!(plan.max_context.0)),
             ("streams", json!(if fits { plan.streams() } else { 0 })),
             ("step_tokens", json!(plan.step().tokens.0)),

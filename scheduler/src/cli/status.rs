@@ -70,9 +70,10 @@ fn describe_worker(worker: &WorkerStatus) -> String {
     ));
     if worker.offloaded_layers > 0 {
         lines.push(format!(
-            "  offload   {} of {} layers run on the CPU, in {} of host memory; planned {}",
+            "  offload   {} of {} layers run on the CPU{}, in {} of host memory; planned {}",
             worker.offloaded_layers,
             worker.layers,
+            offloaded_parts(worker),
             Bytes(memory.offloaded_bytes),
             Bytes(memory.offloaded_planned_peak_bytes)
         ));
@@ -103,6 +104,20 @@ fn describe_worker(worker: &WorkerStatus) -> String {
         ));
     }
     lines.join("\n")
+}
+
+fn offloaded_parts(worker: &WorkerStatus) -> String {
+    // A worker of the previous release offloads only whole layers, and reports no host memory.
+    if worker
+        .memory
+        .is_none_or(|memory| memory.host_resident_bytes == 0)
+    {
+        return String::new();
+    }
+    match worker.wholly_offloaded_layers {
+        0 => " (their feed-forward part)".to_owned(),
+        whole => format!(" ({whole} wholly, and the feed-forward part of the others)"),
+    }
 }
 
 fn heading(worker: &WorkerStatus) -> String {
@@ -142,6 +157,9 @@ fn kv_cache_line(worker: &WorkerStatus) -> String {
         worker.prefix_cache_tokens,
         worker.max_context_tokens
     );
+    if worker.host_prefix_cache_tokens > 0 {
+        line += &format!("; {} cached on the host", worker.host_prefix_cache_tokens);
+    }
     if available < size {
         line += &format!("; another process leaves room for {available}");
     }

@@ -52,7 +52,7 @@ const OF_MODEL: [Reading<ModelStatus>; 3] = [
         |model| model.workers_ready.into(),
     ),
 ];
-const OF_WORKER: [Reading<WorkerStatus>; 4] = [
+const OF_WORKER: [Reading<WorkerStatus>; 5] = [
     (
         "plimsoll_kv_cache_usage_ratio",
         "The share of a worker's largest KV cache that running requests hold.",
@@ -70,11 +70,21 @@ const OF_WORKER: [Reading<WorkerStatus>; 4] = [
     ),
     (
         "plimsoll_offloaded_layers",
-        "The layers that a worker runs on the CPU because its card is too small.",
+        "The layers of which a worker runs any part on the CPU now.",
         |worker| worker.offloaded_layers.into(),
     ),
+    (
+        "plimsoll_wholly_offloaded_layers",
+        "Those of them whose attention and KV cache are on the CPU too.",
+        |worker| worker.wholly_offloaded_layers.into(),
+    ),
 ];
-const COUNTED_BY_WORKER: [Reading<WorkerStatus>; 3] = [
+const COUNTED_BY_WORKER: [Reading<WorkerStatus>; 4] = [
+    (
+        "plimsoll_weight_moves_total",
+        "Times that a worker moved weights to or from the host.",
+        |worker| worker.weight_moves as f64,
+    ),
     (
         "plimsoll_preemptions_total",
         "Times that a sequence gave up its KV pages.",
@@ -164,6 +174,7 @@ fn observe_worker(worker: &WorkerStatus) {
         ("weights", memory.weights_bytes),
         ("kv_cache", memory.kv_cache_bytes),
         ("offloaded", memory.offloaded_bytes),
+        ("host_prefix_cache", memory.host_prefix_cache_bytes),
         ("images", memory.image_bytes),
         ("grammars", memory.grammar_bytes),
         ("host_resident", memory.host_resident_bytes),

@@ -46,9 +46,31 @@ pub trait Backend {
     /// token attend to its own sequence so far. `out` is `[tokens, query heads, dim]`.
     fn attend(&self, input: &AttentionInput, batch: &Batch, out: &Tensor) -> Result<()>;
 
+    /// Views one layer's part of a page of the KV cache as its keys and its values.
+    fn keys_and_values(&self, heads: Heads, page: &Tensor) -> Result<KeysAndValues> {
+        KeysAndValues::by_token(heads, page)
+    }
+
     /// Applies a gated delta net's convolution and its rule, and writes each sequence's next state.
     /// The result is `[tokens, value heads × value dim]`, in f32.
     fn delta_rule(&self, input: &DeltaInput, batch: &Batch) -> Result<Tensor>;
+}
+
+/// Each is `[page tokens, kv heads, dim]`.
+pub struct KeysAndValues {
+    pub keys: Tensor,
+    pub values: Tensor,
+}
+
+impl KeysAndValues {
+    /// Views a page that has each token's keys and then its values, as on a GPU.
+    pub fn by_token(heads: Heads, page: &Tensor) -> Result<Self> {
+        let tokens = page.f_view([-1, 2, heads.kv as i64, heads.dim as i64])?;
+        Ok(Self {
+            keys: tokens.f_select(1, 0)?,
+            values: tokens.f_select(1, 1)?,
+        })
+    }
 }
 
 /// A `[rows, columns]` weight matrix, in whatever form its backend multiplies fastest.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use plimsoll_plan::Allowance;
 use plimsoll_units::{Bytes, Pages, Tokens};
 
-use super::{DeclineReason, Engine, Event, POLL_INTERVAL, runner::Runner};
+use super::{DeclineReason, Engine, Event, POLL_INTERVAL, host_cache::HostCache, runner::Runner};
 use crate::{Result, device::Usage};
 
 /// The pool's first size is the least of these two and a quarter of its largest size. That is the
@@ -22,23 +22,44 @@ pub(super) struct MemorySnapshot {
     pub allowance: Allowance,
     /// The pool's size if it used the whole margin. Only a larger pool must shrink, so that a
     /// small change in free memory does not resize it.
-    max_tolerated: Pages,
+    pub max_tolerated: Pages,
+    /// The most pages that a sequence could have, if weights left the GPU for it.
+    pub reachable_pages: Pages,
+    margin: Bytes,
 }
 
 impl MemorySnapshot {
     pub fn take(runner: &mut Runner, now: Instant) -> Result<Self> {
         let usage = runner.measure()?;
         let plan = &runner.plan;
-        let allowance_with =
-            |margin: Bytes| plan.allowance(usage.permitted.min(usage.obtainable + margin));
-        let allowance = allowance_with(plan.margin / 2);
+        let free = free_with(usage, plan.margin / 2);
+        let allowance = plan.allowance(free);
+        let with_whole_margin = plan.allowance(free_with(usage, plan.margin));
+        let with_offload = runner.plans.roomiest(free).allowance(free).pages;
+        let for_one_sequence = with_offload.min(runner.plans.context_pages());
         Ok(Self {
             taken_at: now,
             usage,
             allowance,
-            max_tolerated: allowance_with(plan.margin).pages.max(allowance.pages),
+            max_tolerated: with_whole_margin.pages.max(allowance.pages),
+            reachable_pages: for_one_sequence.max(allowance.pages),
+            margin: plan.margin,
         })
     }
+
+    /// The memory that the allowance is for.
+    pub fn free(&self) -> Bytes {
+        free_with(self.usage, self.margin / 2)
+    }
+
+    pub fn free_beside_margin(&self) -> Bytes {
+        free_with(self.usage, Bytes(0))
+    }
+}
+
+/// What tensors can have, if they may use this much of the margin.
+fn free_with(usage: Usage, margin: Bytes) -> Bytes {
+    usage.permitted.min(usage.obtainable + margin)
 }
 
 impl Engine {
@@ -59,7 +80,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The pages that the pool has, or could grow to.
+    /// The pages that the pool has, or could grow to with the weights where they are.
     pub(super) fn usable_pages(&self) -> Pages {
         self.memory.allowance.pages.max(self.batcher.pool().size())
     }
@@ -112,13 +133,24 @@ impl Engine {
 
     /// Whatever happens, the pool and the KV cache agree afterwards.
     pub(super) fn resize(&mut self, pages: Pages, now: Instant) -> Result<()> {
+        let limits = HostCache::limits_for_resize(&self.runner.plan);
+        self.batcher.pool().set_host_limits(limits);
         let moves = self.batcher.resize(pages.min(self.batcher.pool().size()));
+        self.carry_out_transfers()?;
         let outcome = self.runner.resize_cache(&moves, pages);
         // This only grows the pool, so no page moves. But if a layer was lost, the KV cache has no
         // pages, and this preempts every sequence.
         let _no_moves = self.batcher.resize(pages.min(self.runner.cache().pages()));
+        self.batcher.pool().cancel_saves();
         self.take_snapshot(now)?;
         outcome
+    }
+
+    /// Copies the pages that the pool has evicted to the host, and those that it has restored back.
+    pub(super) fn carry_out_transfers(&mut self) -> Result<()> {
+        let transfers = self.batcher.pool().take_transfers();
+        self.host_cache
+            .carry_out(transfers, self.runner.paged_layers())
     }
 
     /// Gives memory back once the engine has been idle for as long as the flags say.

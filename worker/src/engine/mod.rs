@@ -11,6 +11,8 @@ mod elastic;
 mod forward;
 mod generation;
 mod gpu_step;
+mod host_cache;
+mod offload;
 mod prefill_budget;
 mod probe;
 mod recovery;
@@ -27,7 +29,9 @@ use plimsoll_units::{Pages, Tokens};
 use self::{
     batcher::{Batcher, ScheduledTile, Step},
     elastic::MemorySnapshot,
+    host_cache::HostCache,
     job::Job,
+    offload::Hysteresis,
     prefill_budget::PrefillBudget,
     recovery::{Attempt, Recovery},
     runner::Runner,
@@ -45,6 +49,8 @@ pub struct Engine {
     runner: Runner,
     batcher: Batcher<Client>,
     memory: MemorySnapshot,
+    host_cache: HostCache,
+    hysteresis: Hysteresis,
     recovery: Recovery,
     prefill_budget: PrefillBudget,
     counters: Counters,
@@ -66,6 +72,8 @@ impl Engine {
             batcher: batcher.with_draft_tokens(options.speculate.into()),
             prefill_budget: PrefillBudget::new(options.max_gap),
             memory: MemorySnapshot::take(&mut runner, now)?,
+            host_cache: HostCache::new(now),
+            hysteresis: Hysteresis::default(),
             recovery: Recovery::default(),
             counters: Counters::default(),
             idle_release: options.idle_release,
@@ -132,16 +140,22 @@ impl Engine {
 
     pub fn report(&mut self) -> Report {
         self.counters.reports += 1;
+        let plan = &self.runner.plan;
         Report {
             spare_pages: self.spare_pages(),
             spare_sequences: self.spare_sequences(),
             leases: self.batcher.clients().map(|client| client.lease).collect(),
-            usable_pages: self.usable_pages(),
+            usable_pages: self.pages_when_idle(),
             held_pages: self.batcher.pool().held(),
             cached_pages: self.batcher.pool().cached(),
             weights: self.runner.weights(),
             kv_cache: self.runner.cache().bytes(),
             offloaded: self.runner.offloaded(),
+            offloaded_planned: plan.host_total(),
+            offloaded_layers: plan.placement.offloaded_layers(),
+            whole_layers_on_host: plan.placement.whole_layers_on_host(),
+            host_cached_pages: self.batcher.pool().on_host(),
+            host_cache: self.host_cache.bytes(plan),
             usage: self.memory.usage,
             preemptions: self.batcher.preemptions(),
             counters: self.counters,
@@ -167,10 +181,21 @@ impl Engine {
         }
     }
 
+    /// Only an idle engine offers the pages that moving weights would free, because they are for
+    /// one long sequence and not for a larger batch.
     fn spare_pages(&self) -> Pages {
+        let pages = if self.batcher.is_idle() {
+            self.pages_when_idle()
+        } else {
+            self.usable_pages()
+        };
         self.recovery
-            .cap_pool(self.usable_pages())
+            .cap_pool(pages)
             .saturating_sub(self.batcher.demand())
+    }
+
+    fn pages_when_idle(&self) -> Pages {
+        self.usable_pages().max(self.memory.reachable_pages)
     }
 
     fn spare_sequences(&self) -> usize {
@@ -183,6 +208,7 @@ impl Engine {
 
     /// `attempt` follows what is being done, for recovery after a failed allocation.
     fn work(&mut self, attempt: &mut Attempt, now: Instant) -> Result<()> {
+        self.fit_placement(now)?;
         if !self.batcher.is_idle() {
             self.runner.load_weights()?;
         }
@@ -197,7 +223,10 @@ impl Engine {
 
     fn run_step(&mut self, attempt: &mut Attempt, now: Instant) -> Result<()> {
         let limits = self.limit_step()?;
+        let host_limits = self.host_cache.limits_for_step(&self.runner.plan, now);
+        self.batcher.pool().set_host_limits(host_limits);
         let step = self.batcher.schedule(limits);
+        self.carry_out_transfers()?;
         if step.tokens() == Tokens(0) {
             // A resize has preempted the oldest sequence, whose window needs more pages to prefill
             // than it did to decode. The next turn finds those, or hands the sequence back.

@@ -12,7 +12,7 @@ pub struct Report {
     pub spare_pages: Pages,
     pub spare_sequences: usize,
     pub leases: Vec<Lease>,
-    /// The pages that the pool has, or could grow to now.
+    /// The pages that the pool has, or could grow to now if weights left the GPU.
     pub usable_pages: Pages,
     pub held_pages: Pages,
     pub cached_pages: Pages,
@@ -20,6 +20,14 @@ pub struct Report {
     pub kv_cache: Bytes,
     /// What offloaded layers hold of host memory. No other field counts it.
     pub offloaded: Bytes,
+    /// The most that they may hold while the weights are where they are.
+    pub offloaded_planned: Bytes,
+    /// The layers that have any part on the host, and those that are wholly there.
+    pub offloaded_layers: usize,
+    pub whole_layers_on_host: usize,
+    /// The cached pages that have a copy in host memory, and what the copies take.
+    pub host_cached_pages: Pages,
+    pub host_cache: Bytes,
     pub usage: Usage,
     pub preemptions: u64,
     pub counters: Counters,
@@ -32,6 +40,7 @@ pub struct Counters {
     pub steps: u64,
     pub tiles: u64,
     pub oom_recoveries: u64,
+    pub weight_moves: u64,
 }
 
 /// The part of a report that a scheduler admits requests by.

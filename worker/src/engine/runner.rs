@@ -7,18 +7,21 @@ use plimsoll_model::{
     headers::{FormatSettings, Headers},
     preprocessor::Preprocessor,
 };
-use plimsoll_plan::{BackendKind, Measurements, MemoryPlan, StageDevice, StepLimits, Target};
+use plimsoll_plan::{
+    BackendKind, Measurements, MemoryPlan, StageDevice, StepLimits, Target, WorkerPlan,
+};
 use plimsoll_units::{Bytes, Pages};
 use tch::{Kind, Tensor};
 
 use super::{
     forward::{Forward, Loaded},
     gpu_step::GpuSteps,
+    host_cache::PagedLayers,
     sampling::{self, SampleRequest, SampledToken},
 };
 use crate::{
     Error, Result,
-    backend::Backend,
+    backend::{self, Backend},
     batch::Chunk,
     device::{Device, Usage},
     memory::{KvCache, PageMoves},
@@ -31,8 +34,10 @@ pub struct Runner {
     pub device: Device,
     pub model: ResolvedModel,
     pub target: Target,
-    /// What the start-up probe found, which `plan` accounts for.
+    /// What the start-up probe found, which the plans account for.
     pub measured: Measurements,
+    pub plans: WorkerPlan,
+    /// The one of `plans` that says where the weights are now.
     pub plan: MemoryPlan,
     /// Only a model that takes images has a preprocessor.
     pub preprocessor: Option<Preprocessor>,
@@ -42,7 +47,7 @@ pub struct Runner {
     pub(super) file_stamps: FileStamps,
     /// Under the cuda backend, this is the portable one, which does what no kernel does.
     pub(super) backend: Box<dyn Backend>,
-    /// The backend of the offloaded layers, if there are any.
+    /// The backend of offloaded weights, from the first time that there are any.
     pub(super) host_backend: Option<Box<dyn Backend>>,
     /// What launches the cuda backend's kernels.
     pub(super) gpu: Option<Box<dyn Gpu>>,
@@ -97,6 +102,7 @@ impl Runner {
         if self.loaded.is_some() {
             return Ok(());
         }
+        self.open_host_backend(self.plan.offloaded_layers())?;
         let loader_for = |device| self.loader_for(device);
         let placement = &self.plan.placement;
         let loaded = Model::load(&self.model, placement, self.preprocessor, loader_for);
@@ -105,6 +111,68 @@ impl Runner {
         self.loaded = Some(Loaded::new(loaded?, &self.model, &self.target, placement));
         self.device.note_peak(self.plan.loading)?;
         self.device.release_cached()
+    }
+
+    /// Moves the weights to where another plan has them. If that has other stages, the KV cache
+    /// starts again with no pages. After an error, only the workspace is lost.
+    pub fn move_to(&mut self, plan: MemoryPlan) -> Result<()> {
+        // Graphs hold the addresses of weights.
+        self.release_workspace()?;
+        self.open_host_backend(plan.offloaded_layers())?;
+        let placement = &plan.placement;
+        let new_cache = if placement.stages() == self.plan.placement.stages() {
+            None
+        } else {
+            Some(KvCache::new(
+                &plan.cache_groups,
+                plan.slab_pages,
+                self.backend.layout(),
+            )?)
+        };
+        if let Some(loaded) = &self.loaded {
+            let loader_for = |device| self.loader_for(device);
+            let parts = loaded
+                .model
+                .load_moved_parts(&self.model, placement, loader_for);
+            self.file_stamps.check()?;
+            let parts = parts?;
+            if let Some(Loaded { mut model, .. }) = self.loaded.take() {
+                model.replace_parts(&self.model, parts);
+                self.loaded = Some(Loaded::new(model, &self.model, &self.target, placement));
+            }
+        }
+        if let Some(cache) = new_cache {
+            self.cache = cache;
+        }
+        self.step_limits = plan.step();
+        self.plan = plan;
+        self.device.release_cached()?;
+        self.cap_allocator()
+    }
+
+    /// The driver takes the graphs' memory outside the allocator, and may take half the margin
+    /// later.
+    pub(super) fn cap_allocator(&self) -> Result<()> {
+        self.device
+            .cap_allocator(self.plan.graphs + self.plan.margin / 2)
+    }
+
+    fn open_host_backend(&mut self, offloaded_layers: usize) -> Result<()> {
+        if offloaded_layers > 0 && self.host_backend.is_none() {
+            let backend = backend::choose(&self.target.host(), tch::Device::Cpu, &self.model)?;
+            self.host_backend = Some(backend);
+        }
+        Ok(())
+    }
+
+    pub(super) fn paged_layers(&self) -> PagedLayers<'_> {
+        PagedLayers {
+            model: &self.model,
+            plan: &self.plan,
+            cache: &self.cache,
+            host_backend: self.host_backend.as_deref(),
+            dtype: self.target.dtype,
+        }
     }
 
     fn loader_for(&self, device: StageDevice) -> Loader<'_> {

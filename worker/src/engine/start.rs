@@ -8,20 +8,14 @@ use plimsoll_model::{
     Dtype, ResolvedModel, config::ModelSpec, headers::Headers, preprocessor::Preprocessor,
 };
 use plimsoll_plan::{
-    BackendKind, Measurements, MemoryPlan, Placement, Planner, Target, options::PlanOptions,
+    BackendKind, Measurements, MemoryPlan, Placement, Planner, Target, WorkerPlan,
+    options::PlanOptions,
 };
-use plimsoll_units::Bytes;
+use plimsoll_units::Tokens;
 
 pub use super::probe::probe;
 use super::{probe::layers_to_probe, runner::Runner};
-use crate::{
-    Error,
-    backend::{self, Backend},
-    device::Device,
-    kernel_check,
-    memory::KvCache,
-    weights::FileStamps,
-};
+use crate::{Error, backend, device::Device, kernel_check, memory::KvCache, weights::FileStamps};
 
 /// Checks that a model can fit, from its `config.json` or its GGUF header alone.
 pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Result<()> {
@@ -62,15 +56,17 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     };
     device.release_cached()?;
 
-    let plan = first_plan(&mut device, &model, &target)?;
+    let plans = first_plan(&mut device, &model, &target)?;
+    let plan = plans.for_context(Tokens(0)).clone();
     let mut runner = Runner {
-        host_backend: host_backend(&model, &target, &plan.placement)?,
-        cache: empty_cache(&plan, &*backend)?,
+        host_backend: None,
+        cache: KvCache::new(&plan.cache_groups, plan.slab_pages, backend.layout())?,
         step_limits: plan.step(),
         device,
         model,
         target,
         measured: Measurements::default(),
+        plans,
         plan,
         preprocessor,
         fingerprint,
@@ -99,44 +95,37 @@ fn open_kernels(device: &Device, target: &Target) -> Result<Option<Box<dyn Gpu>>
     ))
 }
 
-fn host_backend(
+/// Plans before anything is measured.
+fn first_plan(device: &mut Device, model: &ResolvedModel, target: &Target) -> Result<WorkerPlan> {
+    plan_with(device, model, target, Measurements::default())
+}
+
+/// Plans for these measurements, and for the memory that the device has now.
+fn plan_with(
+    device: &mut Device,
     model: &ResolvedModel,
     target: &Target,
-    placement: &Placement,
-) -> crate::Result<Option<Box<dyn Backend>>> {
-    if placement.offloaded_layers() == 0 {
-        return Ok(None);
-    }
-    backend::choose(&target.host(), tch::Device::Cpu, model).map(Some)
-}
-
-fn empty_cache(plan: &MemoryPlan, backend: &dyn Backend) -> crate::Result<KvCache> {
-    KvCache::new(&plan.cache_groups, plan.slab_pages, backend.layout())
-}
-
-/// Places the layers and plans for them, before anything is measured.
-fn first_plan(device: &mut Device, model: &ResolvedModel, target: &Target) -> Result<MemoryPlan> {
-    let planner = Planner::new(model, target, device.memory()?);
-    plan_on(device, &planner, &planner.place())
-}
-
-fn plan_on(device: &Device, planner: &Planner, placement: &Placement) -> Result<MemoryPlan> {
-    planner
-        .plan(placement)
-        .with_context(|| format!("too little memory on {}", device.name))
-}
-
-/// Gives the runner a new plan, for these measurements and the memory that the GPU has now.
-fn replan(runner: &mut Runner, placement: &Placement, measured: Measurements) -> Result<()> {
+    measured: Measurements,
+) -> Result<WorkerPlan> {
     let planner = Planner {
-        model: &runner.model,
-        target: &runner.target,
-        memory: runner.device.memory()?,
+        model,
+        target,
+        memory: device.memory()?,
         measured,
     };
-    runner.plan = plan_on(&runner.device, &planner, placement)?;
+    WorkerPlan::new(&planner).with_context(|| format!("too little memory on {}", device.name))
+}
+
+/// Gives the runner new plans, and returns the one that it should start with. That has at least this
+/// level of offload, so that start-up ends. Weights that could return are left to the engine.
+fn replan(runner: &mut Runner, measured: Measurements, least_level: usize) -> Result<MemoryPlan> {
+    runner.plans = plan_with(&mut runner.device, &runner.model, &runner.target, measured)?;
     runner.measured = measured;
-    Ok(())
+    let start = runner.plans.for_context(Tokens(0));
+    let level = start.placement.level().max(least_level);
+    let mut levels = runner.plans.levels().iter();
+    let plan = levels.find(|plan| plan.placement.level() == level);
+    Ok(plan.unwrap_or(start).clone())
 }
 
 /// Plans again by what a GPU really takes for its context, the graphs and the worst step. The plan
@@ -169,19 +158,12 @@ pub fn correct_plan(runner: &mut Runner) -> Result<()> {
             },
             Err(error) => bail!("the start-up probe failed: {error}"),
         };
-        let planner = Planner {
-            model: &runner.model,
-            target: &runner.target,
-            memory: runner.device.memory()?,
-            measured,
-        };
-        let needed = planner.place();
-        let current = runner.plan.placement.clone();
-        if needed.offloaded_layers() > current.offloaded_layers() {
-            reload(runner, &needed, measured)?;
+        let plan = replan(runner, measured, runner.plan.placement.level())?;
+        if plan.placement != runner.plan.placement {
+            offload_more(runner, &plan.placement)?;
             continue;
         }
-        replan(runner, &current, measured)?;
+        runner.plan = plan;
 
         match outcome {
             Ok((_, workspace)) => {
@@ -190,10 +172,7 @@ pub fn correct_plan(runner: &mut Runner) -> Result<()> {
                     step.tokens
                 );
                 runner.limit_steps(runner.plan.step())?;
-                // The driver takes the graphs' memory outside the allocator, and may take half the
-                // margin later.
-                let reserved = runner.plan.graphs + Bytes(runner.plan.margin.0 / 2);
-                return Ok(runner.device.cap_allocator(reserved)?);
+                return Ok(runner.cap_allocator()?);
             }
             Err(error) if affordable(&runner.plan).step == step => {
                 bail!("even the smallest step does not fit: {error}")
@@ -206,20 +185,16 @@ pub fn correct_plan(runner: &mut Runner) -> Result<()> {
     }
 }
 
-/// Loads the weights again, with fewer layers on the GPU.
-fn reload(runner: &mut Runner, placement: &Placement, measured: Measurements) -> Result<()> {
-    tracing::info!(
-        "the card has less room than was planned, so the weights are loaded again with {} layers on the CPU",
-        placement.offloaded_layers()
-    );
-    runner.unload_weights()?;
+fn offload_more(runner: &mut Runner, placement: &Placement) -> Result<()> {
     // A step that was found too long had less room than it will have now.
-    let measured = Measurements {
+    let with_any_step = Measurements {
         too_long: None,
-        ..measured
+        ..runner.measured
     };
-    replan(runner, placement, measured)?;
-    runner.host_backend = host_backend(&runner.model, &runner.target, placement)?;
-    runner.cache = empty_cache(&runner.plan, &*runner.backend)?;
-    runner.load_weights().context("cannot load the weights")
+    let plan = replan(runner, with_any_step, placement.level())?;
+    tracing::info!(
+        "the card has less room than was planned, so the host gets {}",
+        plan.placement
+    );
+    runner.move_to(plan).context("cannot move the weights")
 }

@@ -1,7 +1,7 @@
 //! The state of every KV page. A page is held by one or more sequences, or cached, or empty.
 //!
 //! A cached page keeps its keys and values until something else needs the room, so it counts as
-//! free.
+//! free. It is then copied to the host, from where it can be restored.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,6 +9,7 @@ use plimsoll_units::Pages;
 
 use super::{
     PageId, PageMoves,
+    host_index::HostIndex,
     prefix_cache::{PageKey, PrefixCache},
 };
 
@@ -28,6 +29,7 @@ pub(super) struct PageAllocator {
     cached: BTreeMap<u64, PageId>,
     num_releases: u64,
     pub prefix_cache: PrefixCache,
+    pub host: HostIndex,
 }
 
 impl PageAllocator {
@@ -99,6 +101,58 @@ impl PageAllocator {
         }
     }
 
+    pub fn has_in_pool(&self, key: PageKey) -> bool {
+        self.prefix_cache.get(key).is_some()
+    }
+
+    pub fn has_anywhere(&self, key: PageKey) -> bool {
+        self.has_in_pool(key) || self.host.contains(key)
+    }
+
+    /// Brings those of a prefix's pages that only the host has back into the pool, as cached pages.
+    /// It does nothing if there is no room for them all.
+    pub fn restore(&mut self, keys: &[PageKey]) {
+        // The pages that are here already are held meanwhile, so that none makes room for another.
+        let mut held = Vec::new();
+        let mut missing = Vec::new();
+        for &key in keys {
+            match self.prefix_cache.get(key) {
+                Some(page) => {
+                    self.share(page);
+                    held.push(page);
+                }
+                None => missing.push(key),
+            }
+        }
+        if Pages(missing.len()) <= self.num_free() {
+            for &key in missing.iter().rev() {
+                self.host.note_use(key);
+            }
+            for key in missing {
+                let Some(page) = self.restore_one(key) else {
+                    break;
+                };
+                held.push(page);
+            }
+        }
+        for page in held.into_iter().rev() {
+            self.release(page);
+        }
+    }
+
+    /// Returns `None` if the host has forgotten the page, to make room for one that was evicted.
+    fn restore_one(&mut self, key: PageKey) -> Option<PageId> {
+        let page = self.allocate()?;
+        if !self.host.contains(key) {
+            self.release(page);
+            return None;
+        }
+        self.prefix_cache.note_miss(key);
+        self.prefix_cache.insert(key, page);
+        self.host.restore(key, page);
+        Some(page)
+    }
+
     /// Changes the size, though not to less than is held. Cached pages stay as far as they fit.
     pub fn resize(&mut self, size: Pages) -> PageMoves {
         let old_size = self.pages.len();
@@ -126,7 +180,9 @@ impl PageAllocator {
 
     fn evict_oldest(&mut self) {
         if let Some((_, id)) = self.cached.pop_first() {
-            self.prefix_cache.evict(id);
+            if let Some(key) = self.prefix_cache.evict(id) {
+                self.host.save(id, key);
+            }
             self.empty.insert(id);
         }
     }

@@ -2,7 +2,11 @@
 //!
 //! A full page never changes again, and only full pages are shared between sequences.
 
-use std::{cell::RefCell, ops::RangeInclusive, rc::Rc};
+use std::{
+    cell::RefCell,
+    ops::{Range, RangeInclusive},
+    rc::Rc,
+};
 
 use plimsoll_units::{CacheSpec, PageSize, Pages, Tokens};
 
@@ -173,7 +177,9 @@ impl BlockTables {
     /// How many more pages would be held if a sequence with no pages yet, which starts with
     /// `prefix` and spans `total` pages, began to run.
     pub fn cost_of_starting(&mut self, prefix: Prefix, total: Pages) -> Pages {
-        let hit = self.longest_hit(prefix).num_pages;
+        let hit = self
+            .longest_hit(prefix, PageAllocator::has_in_pool)
+            .num_pages;
         let allocator = self.allocator.borrow();
         let num_held_by_others = (0..self.tables.len())
             .flat_map(|group| self.pages_of_hit(group, hit, &allocator.prefix_cache))
@@ -183,11 +189,32 @@ impl BlockTables {
         needed.saturating_sub(Pages(num_held_by_others))
     }
 
+    /// Has the host's copies of pages brought back into the pool, if they make for a longer hit.
+    pub fn restore_from_host(&mut self, prefix: Prefix) {
+        if self.allocator.borrow().host.size() == Pages(0) {
+            return;
+        }
+        let hit = self
+            .longest_hit(prefix, PageAllocator::has_anywhere)
+            .num_pages;
+        let [.., last_hash] = self.hashes[self.num_full_pages..hit] else {
+            return;
+        };
+        let mut keys = Vec::new();
+        for number in self.num_full_pages..hit {
+            let groups = 0..self.tables.len();
+            let needing = groups.filter(|&group| self.numbers_of_hit(group, hit).contains(&number));
+            keys.extend(needing.map(|group| self.key(group, number)));
+        }
+        keys.extend(self.state.snapshot_keys(last_hash));
+        self.allocator.borrow_mut().restore(&keys);
+    }
+
     /// Shares the cached pages that hold more of `prefix`, in place of any of the sequence's own.
     /// The hit counts the full pages that the sequence had already.
     pub fn reuse_cached_prefix(&mut self, prefix: Prefix) -> CacheHit {
         let num_wanted = prefix.num_full_pages(self.page_size);
-        let hit = self.longest_hit(prefix);
+        let hit = self.longest_hit(prefix, PageAllocator::has_in_pool);
         if num_wanted <= self.num_full_pages {
             return hit;
         }
@@ -302,9 +329,13 @@ impl BlockTables {
 
     /// For a hit, every group must have the pages that the next token attends to, and the recurrent
     /// state must have a snapshot.
-    fn longest_hit(&mut self, prefix: Prefix) -> CacheHit {
+    fn longest_hit(
+        &mut self,
+        prefix: Prefix,
+        has: fn(&PageAllocator, PageKey) -> bool,
+    ) -> CacheHit {
         self.hash_pages(prefix);
-        let prefix_cache = &self.allocator.borrow().prefix_cache;
+        let allocator = self.allocator.borrow();
         let mut longest = CacheHit {
             num_pages: self.num_full_pages,
             num_pages_with_kv: self.num_full_pages,
@@ -314,7 +345,7 @@ impl BlockTables {
             let next_position = (number + 1) * self.page_size.get();
             let mut has_kv = true;
             for (group, table) in self.tables.iter().enumerate() {
-                if prefix_cache.get(self.key(group, number)).is_none() {
+                if !has(&allocator, self.key(group, number)) {
                     if table.spec == CacheSpec::Full {
                         return longest;
                     }
@@ -325,11 +356,8 @@ impl BlockTables {
             }
             if has_kv {
                 longest.num_pages_with_kv = number + 1;
-                if self
-                    .state
-                    .find_snapshot(self.hashes[number], prefix_cache)
-                    .is_some()
-                {
+                let mut snapshot = self.state.snapshot_keys(self.hashes[number]);
+                if snapshot.all(|key| has(&allocator, key)) {
                     longest.num_pages = number + 1;
                 }
             }
@@ -339,11 +367,15 @@ impl BlockTables {
 
     /// The cached pages, each with its number, that a group takes for a hit of this many pages.
     fn pages_of_hit(&self, group: usize, hit: usize, cache: &PrefixCache) -> Vec<(usize, PageId)> {
-        let spec = self.tables[group].spec;
-        let first_needed = spec.first_needed_page(hit * self.page_size.get(), self.page_size);
-        (first_needed.max(self.num_full_pages)..hit)
+        self.numbers_of_hit(group, hit)
             .filter_map(|number| Some((number, cache.get(self.key(group, number))?)))
             .collect()
+    }
+
+    fn numbers_of_hit(&self, group: usize, hit: usize) -> Range<usize> {
+        let spec = self.tables[group].spec;
+        let first_needed = spec.first_needed_page(hit * self.page_size.get(), self.page_size);
+        first_needed.max(self.num_full_pages)..hit
     }
 
     fn key(&self, group: usize, number: usize) -> PageKey {

@@ -4,6 +4,7 @@ mod allocator;
 mod block_table;
 mod block_tables;
 mod cache;
+mod host_index;
 mod pool;
 mod prefix_cache;
 mod slabs;
@@ -17,8 +18,9 @@ pub use self::{
     block_table::{BlockTable, NeededPages},
     block_tables::{AwaitedPrefix, BlockTables, CacheHit},
     cache::{KvCache, StageCache},
+    host_index::{HostLimits, Transfer},
     pool::PagePool,
-    prefix_cache::Prefix,
+    prefix_cache::{PageKey, PagePart, Prefix},
     slabs::Slabs,
     state::StatePages,
 };

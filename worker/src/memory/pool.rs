@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use plimsoll_units::{CacheSpec, PageSize, Pages};
 
-use super::{BlockTables, PageMoves, allocator::PageAllocator};
+use super::{BlockTables, HostLimits, PageMoves, Transfer, allocator::PageAllocator};
 
 #[derive(Debug)]
 pub struct PagePool {
@@ -38,6 +38,26 @@ impl PagePool {
     /// The pages that only the prefix cache keeps.
     pub fn cached(&self) -> Pages {
         self.allocator.borrow().num_cached()
+    }
+
+    /// The pages of the prefix cache that have a copy on the host.
+    pub fn on_host(&self) -> Pages {
+        self.allocator.borrow().host.size()
+    }
+
+    /// The host keeps nothing until this is called.
+    pub fn set_host_limits(&self, limits: HostLimits) {
+        self.allocator.borrow_mut().host.set_limits(limits);
+    }
+
+    /// The copies that the pool has decided on since this was last called.
+    pub fn take_transfers(&self) -> Vec<Transfer> {
+        self.allocator.borrow_mut().host.take_transfers()
+    }
+
+    /// Gives up the saves that have not been taken yet.
+    pub fn cancel_saves(&self) {
+        self.allocator.borrow_mut().host.cancel_saves();
     }
 
     /// Whether a sequence has asked, since the last resize, for a page that had been evicted.

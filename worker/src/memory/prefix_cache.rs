@@ -60,14 +60,14 @@ impl Prefix<'_> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PageKey {
+pub struct PageKey {
     pub part: PagePart,
-    pub hash: PageHash,
+    pub(super) hash: PageHash,
 }
 
 /// The same tokens have several pages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum PagePart {
+pub enum PagePart {
     /// Their keys and values in this cache group.
     Group(usize),
     /// This page of the recurrent state after them.
@@ -102,15 +102,15 @@ impl PrefixCache {
         self.keys.insert(page, key);
     }
 
-    pub fn evict(&mut self, page: PageId) {
-        let Some(key) = self.keys.remove(&page) else {
-            return;
-        };
+    /// Returns what the page held.
+    pub fn evict(&mut self, page: PageId) -> Option<PageKey> {
+        let key = self.keys.remove(&page)?;
         self.pages.remove(&key);
         if self.recent_evictions.len() == REMEMBERED_EVICTIONS {
             self.older_evictions = std::mem::take(&mut self.recent_evictions);
         }
         self.recent_evictions.insert(key);
+        Some(key)
     }
 
     /// Notes that a sequence has to compute this page, which a larger pool might have kept.

@@ -85,7 +85,8 @@ impl Slabs {
         Ok(self.page(to)?.f_copy_(&self.page(from)?)?)
     }
 
-    fn page(&self, id: PageId) -> Result<Tensor> {
+    /// All the cells of one page.
+    pub fn page(&self, id: PageId) -> Result<Tensor> {
         let index = id.0 as usize;
         let slab = self.slabs.get(index / self.slab_pages);
         let slab = slab.ok_or_else(|| Error::Torch(format!("the KV cache has no page {index}")))?;

@@ -97,9 +97,11 @@ impl RecurrentState {
     /// The pages of the snapshot after the page with this hash, if the cache has them all. A model
     /// without recurrent state always has its empty snapshot.
     pub fn find_snapshot(&self, hash: PageHash, cache: &PrefixCache) -> Option<Vec<PageId>> {
-        (0..self.num_pages)
-            .map(|index| cache.get(key(index, hash)))
-            .collect()
+        self.snapshot_keys(hash).map(|key| cache.get(key)).collect()
+    }
+
+    pub fn snapshot_keys(&self, hash: PageHash) -> impl Iterator<Item = PageKey> + use<> {
+        (0..self.num_pages).map(move |index| key(index, hash))
     }
 
     /// Shares a snapshot in place of the current copy.

@@ -35,6 +35,7 @@ fn held_pages(tables: &BlockTables) -> &[PageId] {
 /// Starts a new sequence. Returns the tokens that it reuses, or `None` if there is no room.
 fn start(pool: &PagePool, tables: &mut BlockTables, tokens: &[u32]) -> Option<usize> {
     *tables = pool.empty_tables();
+    tables.restore_from_host(prefix(tokens));
     let reused = tables.reuse_cached_prefix(prefix(tokens)).num_pages * PAGE;
     if tables.allocate(reused, pages_for(tokens)) {
         return Some(reused);
@@ -57,6 +58,7 @@ enum Action {
     Append(u32),
     Drop,
     Resize(usize),
+    LimitHost(HostLimits),
 }
 
 fn actions() -> impl Strategy<Value = Vec<(usize, Action)>> {
@@ -65,8 +67,31 @@ fn actions() -> impl Strategy<Value = Vec<(usize, Action)>> {
         4 => (0..2_u32).prop_map(Action::Append),
         2 => Just(Action::Drop),
         1 => (0..30_usize).prop_map(Action::Resize),
+        1 => (0..20_usize, 0..20_usize).prop_map(|(capacity, saves)| Action::LimitHost(HostLimits {
+            capacity: Pages(capacity),
+            saves: Pages(saves),
+        })),
     ];
     vec((0..5_usize, action), 0..200)
+}
+
+/// The tokens up to the end of each page, in the pool and on the host.
+#[derive(Default)]
+struct Contents {
+    pages: HashMap<PageId, Vec<u32>>,
+    copies: HashMap<PageKey, Vec<u32>>,
+}
+
+impl Contents {
+    fn carry_out_transfers(&mut self, pool: &PagePool) {
+        for transfer in pool.take_transfers() {
+            match transfer {
+                Transfer::Save(page, key) => self.copies.insert(key, self.pages[&page].clone()),
+                Transfer::Restore(key, page) => self.pages.insert(page, self.copies[&key].clone()),
+                Transfer::Forget(key) => self.copies.remove(&key),
+            };
+        }
+    }
 }
 
 fn up_to_end_of_page(tokens: &[u32], page: usize) -> Vec<u32> {
@@ -87,7 +112,8 @@ proptest! {
     ) {
         let mut pool = pool(size, CacheSpec::Full);
         let mut sequences: Vec<_> = (0..5).map(|_| (pool.empty_tables(), Vec::new())).collect();
-        let mut contents = HashMap::<PageId, Vec<u32>>::new();
+        let mut contents = Contents::default();
+        let mut host_capacity = Pages(0);
 
         for (index, action) in actions {
             let (tables, tokens) = &mut sequences[index];
@@ -117,26 +143,36 @@ proptest! {
                     let moves = pool.resize(Pages(size));
                     prop_assert_eq!(pool.size(), held.max(Pages(size)));
                     prop_assert_eq!(pool.cached(), cached.min(Pages(size).saturating_sub(held)));
+                    contents.carry_out_transfers(&pool);
                     for (from, &to) in &moves {
-                        contents.insert(to, contents[from].clone());
+                        contents.pages.insert(to, contents.pages[from].clone());
                     }
-                    contents.retain(|page, _| Pages(page.index()) < pool.size());
+                    contents.pages.retain(|page, _| Pages(page.index()) < pool.size());
                     for (tables, _) in &mut sequences {
                         tables.follow(&moves);
                     }
                 }
+                Action::LimitHost(limits) => {
+                    pool.set_host_limits(limits);
+                    host_capacity = limits.capacity;
+                }
             }
+            contents.carry_out_transfers(&pool);
+            prop_assert_eq!(Pages(contents.copies.len()), pool.on_host());
+            prop_assert!(pool.on_host() <= host_capacity);
+
             let (tables, tokens) = &mut sequences[index];
             for position in num_computed..tokens.len() {
                 let page = held_pages(tables)[position / PAGE];
-                contents.insert(page, up_to_end_of_page(tokens, position / PAGE));
+                contents.pages.insert(page, up_to_end_of_page(tokens, position / PAGE));
             }
             tables.commit(prefix(tokens));
 
             for (tables, tokens) in &sequences {
                 prop_assert_eq!(tables.held(), pages_for(tokens));
                 for (number, page) in held_pages(tables).iter().enumerate() {
-                    prop_assert_eq!(contents.get(page), Some(&up_to_end_of_page(tokens, number)));
+                    let expected = up_to_end_of_page(tokens, number);
+                    prop_assert_eq!(contents.pages.get(page), Some(&expected));
                 }
             }
             let held: BTreeSet<_> =
@@ -157,6 +193,20 @@ fn a_prefix_is_evicted_from_its_end_and_after_older_ones() {
     let second = [2; 6];
     assert_eq!([run(&first), run(&second), run(&first)], [0, 0, 6]);
     assert_eq!([run(&[3; 2]), run(&first), run(&second)], [0, 6, 4]);
+}
+
+#[test]
+fn the_host_brings_back_an_evicted_prefix_if_it_had_room_for_it() {
+    for (capacity, reused) in [(0, 0), (2, 0), (9, 6)] {
+        let pool = pool(3, CacheSpec::Full);
+        pool.set_host_limits(HostLimits {
+            capacity: Pages(capacity),
+            saves: Pages(usize::MAX),
+        });
+        let runs = [[1; 6], [2; 6], [3; 6], [1; 6]];
+        let hits = runs.map(|tokens| run(&pool, &tokens));
+        assert_eq!(hits, [0, 0, 0, reused], "room for {capacity}");
+    }
 }
 
 #[test]

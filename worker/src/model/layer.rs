@@ -2,7 +2,7 @@
 
 use plimsoll_model::{config, rope::Rope};
 use plimsoll_plan::CacheSlot;
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use super::{
     feed_forward::{Experts, Mlp},
@@ -11,18 +11,31 @@ use super::{
     ops::{Ops, Residual, Update},
     parts::Norm,
     per_layer::PerLayerInput,
+    stepwise::Stepwise,
 };
 use crate::{Result, heartbeat};
 
-/// See [`config::Layer`].
+/// See [`config::Layer`]. Its two blocks may be on different devices.
 pub struct Layer {
-    mixer_norms: Norms,
-    mixer: Mixer,
-    feed_forward_norms: Norms,
-    feed_forward: FeedForward,
+    pub mixer: MixerBlock,
+    pub feed_forward: FeedForwardBlock,
     residual_multiplier: f32,
-    per_layer_input: Option<PerLayerInput>,
     layer_scalar: f32,
+}
+
+/// All of a layer's weights but those of its feed-forward part.
+pub struct MixerBlock {
+    norms: Norms,
+    mixer: Mixer,
+    per_layer_input: Option<PerLayerInput>,
+}
+
+pub struct FeedForwardBlock {
+    norms: Norms,
+    feed_forward: FeedForward,
+    device: Device,
+    /// These operations run the block if the rest of its layer is on another device.
+    own_ops: Stepwise<'static>,
 }
 
 struct Norms {
@@ -41,41 +54,18 @@ enum FeedForward {
 }
 
 impl Layer {
-    /// `index` is the layer's own in the model, and `ropes` are those of its stage.
+    /// `index` is the layer's own in the model, and `ropes` are those of the model.
     pub fn load(
         loader: &Loader,
+        feed_forward_loader: &Loader,
         layer: &config::Layer,
         index: usize,
         ropes: &[&Rope],
     ) -> Result<Self> {
-        let load_norms = |norms: &config::Norms| {
-            Result::Ok(Norms {
-                input: Norm::load(loader, &norms.input)?,
-                output: Norm::load_if_any(loader, &norms.output)?,
-            })
-        };
         Ok(Self {
-            mixer_norms: load_norms(&layer.mixer_norms)?,
-            mixer: match &layer.mixer {
-                config::Mixer::Attention(attention) => {
-                    Mixer::Attention(SelfAttention::load(loader, attention, ropes)?)
-                }
-                config::Mixer::GatedDeltaNet(net) => {
-                    Mixer::GatedDeltaNet(GatedDeltaNet::load(loader, net)?)
-                }
-            },
-            feed_forward_norms: load_norms(&layer.feed_forward_norms)?,
-            feed_forward: match &layer.feed_forward {
-                config::FeedForward::Dense(mlp) => FeedForward::Dense(Mlp::load(loader, mlp)?),
-                config::FeedForward::Experts(experts) => {
-                    FeedForward::Experts(Box::new(Experts::load(loader, experts)?))
-                }
-            },
+            mixer: MixerBlock::load(loader, layer, index, ropes)?,
+            feed_forward: FeedForwardBlock::load(feed_forward_loader, layer)?,
             residual_multiplier: layer.residual_multiplier,
-            per_layer_input: match &layer.per_layer_input {
-                Some(part) => Some(PerLayerInput::load(loader, part, index)?),
-                None => None,
-            },
             layer_scalar: match &layer.layer_scalar {
                 Some(scalar) => loader.read(scalar)?.f_double_value(&[0])? as f32,
                 None => 1.0,
@@ -91,26 +81,81 @@ impl Layer {
         ops: &dyn Ops,
     ) -> Result<()> {
         heartbeat::beat();
-        let mixer_output = self.mix(residual, slot, ops)?;
-        ops.add(residual, self.update(mixer_output, &self.mixer_norms))?;
+        let mixer_output = self.mixer.forward(residual, slot, ops)?;
+        ops.add(residual, self.update(mixer_output, &self.mixer.norms))?;
 
-        let norm = &self.feed_forward_norms.input;
-        let mlp_output = match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(residual, norm, ops)?,
-            FeedForward::Experts(experts) => experts.forward(residual, norm, ops)?,
+        let Some((part, inputs)) = self.mixer.per_layer_input.as_ref().zip(per_layer_inputs) else {
+            return self.add_feed_forward(residual, self.layer_scalar, ops);
         };
-        let mut update = self.update(mlp_output, &self.feed_forward_norms);
-
-        if let Some((part, inputs)) = self.per_layer_input.as_ref().zip(per_layer_inputs) {
-            ops.add(residual, update)?;
-            update = part.forward(residual, inputs, ops)?;
-        }
-        update.stream_multiplier = self.layer_scalar;
+        self.add_feed_forward(residual, 1.0, ops)?;
+        let update = Update {
+            stream_multiplier: self.layer_scalar,
+            ..part.forward(residual, inputs, ops)?
+        };
         ops.add(residual, update)
     }
 
-    fn mix(&self, residual: &mut Residual, slot: CacheSlot, ops: &dyn Ops) -> Result<Tensor> {
-        let norm = &self.mixer_norms.input;
+    /// If the feed-forward part is on the host, the residual stream goes there and comes back.
+    fn add_feed_forward(
+        &self,
+        residual: &mut Residual,
+        stream_multiplier: f32,
+        ops: &dyn Ops,
+    ) -> Result<()> {
+        let block = &self.feed_forward;
+        let add = |residual: &mut Residual, ops: &dyn Ops| {
+            let update = Update {
+                stream_multiplier,
+                ..self.update(block.forward(residual, ops)?, &block.norms)
+            };
+            ops.add(residual, update)
+        };
+        if residual.hidden.device() == block.device {
+            return add(residual, ops);
+        }
+        ops.finish_adding(residual)?;
+        residual.hidden = residual.hidden.f_to_device(block.device)?;
+        add(residual, &block.own_ops)?;
+        *residual = ops.receive(residual.hidden.shallow_clone())?;
+        Ok(())
+    }
+
+    fn update<'a>(&self, output: Tensor, norms: &'a Norms) -> Update<'a> {
+        Update {
+            norm: norms.output.as_ref(),
+            multiplier: self.residual_multiplier,
+            ..Update::of(output)
+        }
+    }
+}
+
+impl MixerBlock {
+    /// See [`Layer::load`].
+    pub fn load(
+        loader: &Loader,
+        layer: &config::Layer,
+        index: usize,
+        ropes: &[&Rope],
+    ) -> Result<Self> {
+        Ok(Self {
+            norms: Norms::load(loader, &layer.mixer_norms)?,
+            mixer: match &layer.mixer {
+                config::Mixer::Attention(attention) => {
+                    Mixer::Attention(SelfAttention::load(loader, attention, ropes)?)
+                }
+                config::Mixer::GatedDeltaNet(net) => {
+                    Mixer::GatedDeltaNet(GatedDeltaNet::load(loader, net)?)
+                }
+            },
+            per_layer_input: match &layer.per_layer_input {
+                Some(part) => Some(PerLayerInput::load(loader, part, index)?),
+                None => None,
+            },
+        })
+    }
+
+    fn forward(&self, residual: &mut Residual, slot: CacheSlot, ops: &dyn Ops) -> Result<Tensor> {
+        let norm = &self.norms.input;
         match &self.mixer {
             Mixer::Attention(attention) => {
                 let normed = ops.norm(residual, norm, Some(&attention.qkv_proj))?;
@@ -126,12 +171,40 @@ impl Layer {
             }
         }
     }
+}
 
-    fn update<'a>(&self, output: Tensor, norms: &'a Norms) -> Update<'a> {
-        Update {
-            norm: norms.output.as_ref(),
-            multiplier: self.residual_multiplier,
-            ..Update::of(output)
+impl FeedForwardBlock {
+    pub fn load(loader: &Loader, layer: &config::Layer) -> Result<Self> {
+        Ok(Self {
+            norms: Norms::load(loader, &layer.feed_forward_norms)?,
+            feed_forward: match &layer.feed_forward {
+                config::FeedForward::Dense(mlp) => FeedForward::Dense(Mlp::load(loader, mlp)?),
+                config::FeedForward::Experts(experts) => {
+                    FeedForward::Experts(Box::new(Experts::load(loader, experts)?))
+                }
+            },
+            device: loader.backend.layout().device,
+            own_ops: Stepwise {
+                rowwise: loader.backend.rowwise(),
+                sequences: None,
+            },
+        })
+    }
+
+    fn forward(&self, residual: &mut Residual, ops: &dyn Ops) -> Result<Tensor> {
+        let norm = &self.norms.input;
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => mlp.forward(residual, norm, ops),
+            FeedForward::Experts(experts) => experts.forward(residual, norm, ops),
         }
+    }
+}
+
+impl Norms {
+    fn load(loader: &Loader, norms: &config::Norms) -> Result<Self> {
+        Ok(Self {
+            input: Norm::load(loader, &norms.input)?,
+            output: Norm::load_if_any(loader, &norms.output)?,
+        })
     }
 }

@@ -21,12 +21,12 @@ pub struct SelfAttention {
     pub sinks: Option<Tensor>,
     pub o_proj: Linear,
     pub heads: Heads,
-    /// The index of the layer's RoPE among those of its stage.
+    /// The index of the layer's RoPE among those of the model.
     pub rope: Option<usize>,
 }
 
 impl SelfAttention {
-    /// `ropes` are those of the layer's stage.
+    /// `ropes` are those of the model.
     pub fn load(loader: &Loader, attention: &config::Attention, ropes: &[&Rope]) -> Result<Self> {
         let own_rope = attention.rope.as_ref();
         Ok(Self {

@@ -1,11 +1,13 @@
 //! The model, built from the [parts](plimsoll_model::config) that its architecture lists. It knows
 //! nothing of requests.
 
+mod embeddings;
 mod feed_forward;
 mod fused;
 mod layer;
 mod loader;
 mod mixers;
+mod moves;
 mod ops;
 mod parts;
 mod per_layer;
@@ -14,19 +16,16 @@ mod rotary;
 mod stepwise;
 mod vision;
 
-use std::ops::Range;
-
-use plimsoll_kernels::ops::TableIndex;
 use plimsoll_model::{ResolvedModel, config::distinct_ropes, preprocessor::Preprocessor};
 use plimsoll_plan::{Placement, StageDevice};
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use self::{
+    embeddings::Embeddings,
     fused::Fused,
     layer::Layer,
     ops::{Ops, Residual},
-    parts::{AddedTable, Linear, Norm},
-    per_layer::PerLayerEmbeddings,
+    parts::{Linear, Norm},
     pooler::Pooler,
     rotary::Rotary,
     stepwise::{Sequences, Stepwise},
@@ -36,7 +35,6 @@ use crate::{
     Error, Result,
     backend::Backend,
     batch::{Batch, Chunk},
-    image::overlapping,
     memory::{KvCache, StageCache},
 };
 
@@ -49,14 +47,14 @@ pub struct StageInput<'a> {
 
 /// A model whose weights are loaded.
 pub struct Model {
-    embed_tokens: Linear,
-    embedding_multiplier: f32,
-    added_tables: Vec<AddedTable>,
-    per_layer_embeddings: Option<PerLayerEmbeddings>,
+    placement: Placement,
+    embeddings: Embeddings,
     /// The index of the stage whose device has the embeddings.
     embedding_stage: usize,
-    /// One stage for each of the placement's. The last has the norm and the head.
-    stages: Vec<LoadedStage>,
+    layers: Vec<Layer>,
+    /// The tables of each distinct RoPE, on the main device and on the host.
+    rotaries: Vec<Rotary>,
+    host_rotaries: Vec<Rotary>,
     norm: Norm,
     /// There is no head of its own if it is tied to `embed_tokens`.
     lm_head: Option<Linear>,
@@ -86,17 +84,6 @@ impl Model {
             None => None,
         };
 
-        let table_loader = loader_for(placement.embedding_device(model));
-        let embed_tokens = Linear::load_table(&table_loader, &model.embed_tokens)?;
-        let mut added_tables = Vec::new();
-        for (table, index) in [
-            (&model.embed_token_types, TableIndex::TokenType),
-            (&model.embed_positions, TableIndex::Position),
-        ] {
-            if let Some(table) = table {
-                added_tables.push(AddedTable::load(&table_loader, table, index)?);
-            }
-        }
         let pooler = match &model.pooler {
             Some(pooler) => Some(Pooler::load(&backend_loader, pooler)?),
             None => None,
@@ -107,28 +94,30 @@ impl Model {
             Some(Linear::load(&main, &model.lm_head)?)
         };
 
-        // The GPU's weights pass through the host, so they go before the host is filled with its
-        // own.
-        let mut stages = Vec::new();
-        for stage in placement.stages().iter().rev() {
-            stages.push(LoadedStage::load(
-                &loader_for(stage.device),
-                model,
-                stage.layers.clone(),
+        let ropes = distinct_ropes(&model.layers);
+        let mut layers = Vec::new();
+        for (index, layer) in model.layers.iter().enumerate() {
+            let loader = loader_for(placement.layer_device(index));
+            let feed_forward_loader = loader_for(placement.feed_forward_device(index));
+            layers.push(Layer::load(
+                &loader,
+                &feed_forward_loader,
+                layer,
+                index,
+                &ropes,
             )?);
         }
-        stages.reverse();
-        let per_layer_embeddings = match &model.per_layer_embeddings {
-            Some(embeddings) => Some(PerLayerEmbeddings::load(&table_loader, embeddings)?),
-            None => None,
+        let rotaries_on = |device| -> Result<Vec<_>> {
+            ropes.iter().map(|rope| Rotary::new(rope, device)).collect()
         };
+        let table_loader = loader_for(placement.embedding_device(model));
         Ok(Self {
-            embed_tokens,
-            embedding_multiplier: model.embedding_multiplier,
-            added_tables,
-            per_layer_embeddings,
+            placement: placement.clone(),
+            embeddings: Embeddings::load(&table_loader, model, None)?,
             embedding_stage: placement.embedding_stage(model),
-            stages,
+            layers,
+            rotaries: rotaries_on(main.backend.layout().device)?,
+            host_rotaries: rotaries_on(Device::Cpu)?,
             norm: Norm::load(&main, &model.norm)?,
             lm_head,
             logit_soft_cap: model.logit_soft_cap,
@@ -149,17 +138,18 @@ impl Model {
         kernels: Option<KernelStep>,
         cache: &KvCache,
     ) -> Result<Option<Tensor>> {
+        let stages = self.placement.stages();
         let mut stepwise = Vec::new();
-        for (index, (stage, input)) in self.stages.iter().zip(inputs).enumerate() {
+        for ((stage, input), cache) in stages.iter().zip(inputs).zip(cache.stages()) {
             stepwise.push(match input {
-                Some(input) => Some(stage.stepwise(input, &cache.stages()[index])?),
+                Some(input) => Some(self.stepwise(stage.device, input, cache)?),
                 None => None,
             });
         }
-        let last = self.stages.len() - 1;
+        let last = stages.len() - 1;
         let fused = kernels.map(|step| Fused {
             step,
-            rotaries: &self.stages[last].rotaries,
+            rotaries: &self.rotaries,
             slabs: cache.slabs(),
             portable: stepwise[last].as_ref(),
         });
@@ -172,18 +162,19 @@ impl Model {
         };
 
         let embedding_ops = ops_of(self.embedding_stage)?;
-        let mut residual = Residual::new(self.embed(chunks, embedding_ops)?);
-        let mut per_layer_inputs = match &self.per_layer_embeddings {
+        let mut residual = Residual::new(self.embeddings.forward(chunks, embedding_ops)?);
+        let mut per_layer_inputs = match &self.embeddings.per_layer {
             Some(embeddings) => Some(embeddings.inputs(chunks, &mut residual, embedding_ops)?),
             None => None,
         };
-        for (index, stage) in self.stages.iter().enumerate() {
+        for (index, stage) in stages.iter().enumerate() {
             let ops = ops_of(index)?;
             residual = ops.receive(residual.hidden)?;
             if let Some(inputs) = per_layer_inputs {
                 per_layer_inputs = Some(ops.receive_per_layer_inputs(inputs)?);
             }
-            for (layer, &slot) in stage.layers.iter().zip(&cache.stages()[index].slots) {
+            let layers = &self.layers[stage.layers.clone()];
+            for (layer, &slot) in layers.iter().zip(&cache.stages()[index].slots) {
                 layer.forward(&mut residual, slot, per_layer_inputs.as_ref(), ops)?;
             }
         }
@@ -200,7 +191,10 @@ impl Model {
         if !has_logits {
             return Ok(None);
         }
-        let lm_head = self.lm_head.as_ref().unwrap_or(&self.embed_tokens);
+        let lm_head = self
+            .lm_head
+            .as_ref()
+            .unwrap_or(&self.embeddings.embed_tokens);
         let normed = ops.final_norm(&mut residual, &self.norm, lm_head)?;
         let logits = ops.linear(lm_head, &normed)?;
         if let Some(cap) = self.logit_soft_cap {
@@ -211,57 +205,25 @@ impl Model {
 
     /// What the host must look up for these chunks before a graph can run them, if anything.
     pub fn look_up_per_layer(&self, chunks: &[Chunk]) -> Result<Option<Tensor>> {
-        let embeddings = self.per_layer_embeddings.as_ref();
+        let embeddings = self.embeddings.per_layer.as_ref();
         embeddings
             .map(|embeddings| embeddings.look_up(chunks))
             .transpose()
     }
 
-    /// `[tokens, hidden]`, with each tile's embeddings in place of its placeholders'.
-    fn embed(&self, chunks: &[Chunk], ops: &dyn Ops) -> Result<Tensor> {
-        let mut hidden = ops.embed(&self.embed_tokens, self.embedding_multiplier)?;
-        let mut first_row = 0;
-        for chunk in chunks {
-            let end = chunk.start + chunk.tokens.len();
-            for tile in overlapping(chunk.tiles, chunk.start..end) {
-                let own = tile.positions.start.max(chunk.start)..tile.positions.end.min(end);
-                let row = first_row + own.start - chunk.start;
-                hidden
-                    .f_narrow(0, row as i64, own.len() as i64)?
-                    .f_copy_(&tile.embeddings(&own)?)?;
-            }
-            first_row += chunk.tokens.len();
-        }
-        for table in &self.added_tables {
-            ops.add_embeddings(&mut hidden, table)?;
-        }
-        Ok(hidden)
-    }
-}
-
-/// The layers on one device.
-struct LoadedStage {
-    layers: Vec<Layer>,
-    /// The tables of each distinct RoPE of these layers.
-    rotaries: Vec<Rotary>,
-}
-
-impl LoadedStage {
-    fn load(loader: &Loader, model: &ResolvedModel, indices: Range<usize>) -> Result<Self> {
-        let device = loader.backend.layout().device;
-        let ropes = distinct_ropes(&model.layers[indices.clone()]);
-        let rotaries = ropes.iter().map(|rope| Rotary::new(rope, device));
-        let layers = indices.map(|index| Layer::load(loader, &model.layers[index], index, &ropes));
-        Ok(Self {
-            rotaries: rotaries.collect::<Result<_>>()?,
-            layers: layers.collect::<Result<_>>()?,
-        })
-    }
-
-    fn stepwise<'a>(&self, input: &'a StageInput, cache: &'a StageCache) -> Result<Stepwise<'a>> {
+    fn stepwise<'a>(
+        &self,
+        device: StageDevice,
+        input: &'a StageInput,
+        cache: &'a StageCache,
+    ) -> Result<Stepwise<'a>> {
         let backend = input.backend;
         let batches = &input.batches;
-        let rotations = self.rotaries.iter().map(|rotary| rotary.at(&batches[0]));
+        let rotaries = match device {
+            StageDevice::Main => &self.rotaries,
+            StageDevice::Host => &self.host_rotaries,
+        };
+        let rotations = rotaries.iter().map(|rotary| rotary.at(&batches[0]));
         let sequences = Sequences {
             backend,
             batches,

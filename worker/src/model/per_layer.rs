@@ -1,5 +1,7 @@
 //! Gemma 4's per-layer embeddings. See [`config::PerLayerEmbeddings`].
 
+use std::rc::Rc;
+
 use plimsoll_model::{
     Dtype,
     config::{self, Activation},
@@ -20,7 +22,7 @@ use crate::{
 
 pub struct PerLayerEmbeddings {
     /// The table is in host memory.
-    table: Linear,
+    table: Rc<Linear>,
     table_multiplier: f32,
     projection: Linear,
     norm: Norm,
@@ -44,8 +46,22 @@ impl PerLayerEmbeddings {
             target: None,
             ..*loader
         };
+        let table = Linear::load_table(&host_loader, &embeddings.table)?;
+        Self::with_table(Rc::new(table), loader, embeddings)
+    }
+
+    /// Loads all but the table again, on another device.
+    pub fn moved(&self, loader: &Loader, embeddings: &config::PerLayerEmbeddings) -> Result<Self> {
+        Self::with_table(Rc::clone(&self.table), loader, embeddings)
+    }
+
+    fn with_table(
+        table: Rc<Linear>,
+        loader: &Loader,
+        embeddings: &config::PerLayerEmbeddings,
+    ) -> Result<Self> {
         Ok(Self {
-            table: Linear::load_table(&host_loader, &embeddings.table)?,
+            table,
             table_multiplier: embeddings.table_multiplier,
             projection: Linear::load(loader, &embeddings.projection)?,
             norm: Norm::load(loader, &embeddings.norm)?,

@@ -74,7 +74,7 @@ impl Vision {
                 .layers
                 .iter()
                 .enumerate()
-                .map(|(index, layer)| Layer::load(loader, layer, index, &[]))
+                .map(|(index, layer)| Layer::load(loader, loader, layer, index, &[]))
                 .collect::<Result<_>>()?,
             last_norm: Norm::load_if_any(loader, &tower.last_norm)?,
             keeps_class: vision.keeps_class,

@@ -29,8 +29,7 @@ pub(super) struct Description {
 
 impl Description {
     pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
-        let plan = &runner.plan;
-        let host_page_bytes = plan.host.as_ref().map_or(0, |host| host.page_bytes.0);
+        let plan = runner.plans.promise();
         let cache_groups = plan
             .cache_cost
             .max_pages()
@@ -43,7 +42,7 @@ impl Description {
             cache_groups: cache_groups.collect(),
             state_pages: plan.cache_cost.state_pages().0 as u32,
             page_tokens: plan.page_size.get() as u32,
-            page_bytes: plan.page_bytes.0 + host_page_bytes,
+            page_bytes: plan.whole_page_bytes().0,
             max_context_tokens: plan.max_context.0 as u32,
             weights: runner.fingerprint,
             image_bytes: plan.images.0,

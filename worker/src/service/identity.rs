@@ -8,7 +8,7 @@ use std::sync::{
 use plimsoll_model::text::TextFiles;
 use plimsoll_plan::MemoryPlan;
 use plimsoll_proto::{v1 as public, worker::v1 as proto};
-use plimsoll_units::budget::Budget;
+use plimsoll_units::{Bytes, budget::Budget};
 
 use super::{ImageCache, description::Description, grammar_compiler::GrammarCompiler};
 use crate::{
@@ -23,7 +23,11 @@ pub struct Identity {
     pub(super) image_cache: Option<ImageCache>,
     /// The fields of the status that never change.
     pub(super) status: public::WorkerStatus,
+    /// The plan for the longest context.
     pub(super) plan: MemoryPlan,
+    /// The most that any plan uses of the device, and of the host.
+    planned_peak: Bytes,
+    host_planned_peak: Bytes,
     pub(super) vocab_size: usize,
     pub(super) pools: bool,
     pub(super) is_encoder: bool,
@@ -33,7 +37,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
-        let plan = &runner.plan;
+        let plan = runner.plans.promise();
         let description = Description::new(name, text, runner);
         let image_cache = runner
             .preprocessor
@@ -46,9 +50,8 @@ impl Identity {
             dtype: runner.target.dtype.to_string(),
             quantization: runner.model.quantization().unwrap_or_default(),
             layers: runner.model.layers.len() as u32,
-            offloaded_layers: plan.placement.offloaded_layers() as u32,
             max_context_tokens: plan.max_context.0 as u32,
-            kv_cache_tokens: plan.kv_cache_tokens().0 as u64,
+            kv_cache_tokens: runner.plans.kv_cache_tokens().0 as u64,
             ..Default::default()
         };
         Self {
@@ -61,6 +64,8 @@ impl Identity {
             image_cache,
             status,
             plan: plan.clone(),
+            planned_peak: runner.plans.peak(),
+            host_planned_peak: runner.plans.host_peak(),
             vocab_size: runner.model.vocab_size,
             pools: runner.model.pooler.is_some(),
             is_encoder: runner.model.is_encoder(),
@@ -81,23 +86,28 @@ impl Identity {
             limit_bytes: plan.memory.limit.0,
             used_bytes: used.0,
             peak_bytes: peak.max(earlier_peak),
-            planned_peak_bytes: plan.peak().0,
+            planned_peak_bytes: self.planned_peak.0,
             free_bytes: report.usage.free.0,
             weights_bytes: report.weights.0,
             kv_cache_bytes: report.kv_cache.0,
             offloaded_bytes: report.offloaded.0,
-            offloaded_planned_peak_bytes: plan.host_total().0,
+            offloaded_planned_peak_bytes: plan.host_total().max(report.offloaded_planned).0,
             image_bytes: images.0,
             image_limit_bytes: plan.images.0,
             grammar_bytes: grammars.0,
             grammar_limit_bytes: plan.grammars.0,
             host_resident_bytes: host::resident_memory().unwrap_or_default().0,
-            host_planned_peak_bytes: plan.host_peak().0,
+            host_planned_peak_bytes: self.host_planned_peak.0,
+            host_prefix_cache_bytes: report.host_cache.0,
         };
         let status = public::WorkerStatus {
             kv_cache_used_tokens: tokens(report.held_pages),
             kv_cache_available_tokens: tokens(report.usable_pages),
             prefix_cache_tokens: tokens(report.cached_pages),
+            host_prefix_cache_tokens: tokens(report.host_cached_pages),
+            offloaded_layers: report.offloaded_layers as u32,
+            wholly_offloaded_layers: report.whole_layers_on_host as u32,
+            weight_moves: report.counters.weight_moves,
             requests_running: report.leases.len() as u32,
             requests_accepted: report.counters.accepted,
             steps: report.counters.steps,

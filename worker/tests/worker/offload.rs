@@ -45,12 +45,16 @@ fn offloaded_layers_give_the_same_logits() {
         let folder = model(tied);
         let run = |device| {
             let mut runner = rig.load(device, folder.path(), &format!("--offload auto {flags}"));
+            runner.move_to(runner.plans.promise().clone()).unwrap();
             // The sequences take turns in an order that depends on the size of a step.
             let mut logits = [Vec::new(), Vec::new()];
             rig::teach(&mut runner, &sequences, |index, _, row| {
                 logits[index].extend(row)
             });
-            (runner.plan.placement.offloaded_layers(), logits.concat())
+            (
+                runner.plan.placement.whole_layers_on_host(),
+                logits.concat(),
+            )
         };
         let (none_offloaded, expected) = run("sim:1GiB");
         let (offloaded, got) = run(small_gpu);
@@ -121,29 +125,35 @@ fn more_layers_leave_if_the_probe_finds_less_room_than_was_planned() {
 }
 
 #[test]
-fn as_few_layers_leave_as_give_a_useful_context_and_the_host_is_planned_too() {
+fn as_little_leaves_as_gives_the_whole_context_and_the_host_is_planned_too() {
     let _rig = Rig::take();
     let config = ResolvedModel::from_config(ModelSpec::read(model(false).path()).unwrap());
     let gpu = Processor::Card(Capability::SIMULATED);
     let options = rig::options("--offload auto").plan;
     let target = Target::new(&config, gpu, Dtype::F16, &options).unwrap();
-    let mut offloaded = Vec::new();
+    let placements = Placement::levels(&config);
+    let mut levels = Vec::new();
     for room in (425..480).map(|mib| DeviceMemory::on_empty_card(Bytes::mib(mib))) {
         let planner = Planner::new(&config, &target, room);
-        let layers = planner.place().offloaded_layers();
-        let context = |offloaded| {
-            let placement = Placement::offloading(offloaded, config.layers.len());
-            planner.plan(&placement).map(|plan| plan.max_context).ok()
+        let level = planner.place().level();
+        let context = |level| {
+            planner
+                .plan(&placements[level])
+                .map(|plan| plan.max_context)
+                .ok()
         };
-        assert_eq!(context(layers), Some(Tokens(2048)), "{room:?}");
-        if layers > 0 {
-            assert!(context(layers - 1) < Some(Tokens(2048)), "{room:?}");
+        assert_eq!(context(level), Some(Tokens(2048)), "{room:?}");
+        if level > 0 {
+            assert!(context(level - 1) < Some(Tokens(2048)), "{room:?}");
         }
-        offloaded.push(layers);
+        levels.push(level);
     }
-    assert!(offloaded.iter().rev().is_sorted(), "{offloaded:?}");
-    assert!(offloaded[0] > 4, "{offloaded:?}");
-    assert_eq!(offloaded.last(), Some(&0), "{offloaded:?}");
+    assert!(levels.iter().rev().is_sorted(), "{levels:?}");
+    assert!(
+        placements[levels[0]].whole_layers_on_host() > 4,
+        "{levels:?}"
+    );
+    assert_eq!(levels.last(), Some(&0), "{levels:?}");
 
     let target = Target {
         context: Some(Tokens(2048)),

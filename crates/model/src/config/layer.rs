@@ -57,6 +57,30 @@ pub struct PerLayerInput {
     pub norm: Norm,
 }
 
+impl Norms {
+    fn vectors(&self) -> impl Iterator<Item = &Vector> {
+        let norms = [&self.input].into_iter().chain(&self.output);
+        norms.flat_map(Norm::vectors)
+    }
+}
+
+impl FeedForward {
+    /// The matrices that every token goes through, which are all but those of routed experts.
+    pub fn dense_linears(&self) -> Vec<&Linear> {
+        match self {
+            Self::Dense(mlp) => mlp.linears().into(),
+            Self::Experts(experts) => {
+                let shared = experts.shared.iter();
+                let of_shared = shared.flat_map(|shared| shared.mlp.linears());
+                [&experts.router.linear]
+                    .into_iter()
+                    .chain(of_shared)
+                    .collect()
+            }
+        }
+    }
+}
+
 impl Mlp {
     /// Llama's MLP, whose modules are named after `prefix`.
     pub(super) fn gated(prefix: &str, hidden: usize, inner: usize, activation: Activation) -> Self {
@@ -134,18 +158,7 @@ impl Layer {
             Mixer::Attention(attention) => vec![&attention.qkv_proj, &attention.o_proj],
             Mixer::GatedDeltaNet(delta_net) => vec![&delta_net.in_proj, &delta_net.out_proj],
         };
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => linears.extend(mlp.linears()),
-            FeedForward::Experts(experts) => {
-                linears.push(&experts.router.linear);
-                linears.extend(
-                    experts
-                        .shared
-                        .iter()
-                        .flat_map(|shared| shared.mlp.linears()),
-                );
-            }
-        }
+        linears.extend(self.feed_forward.dense_linears());
         if let Some(part) = &self.per_layer_input {
             linears.extend([&part.gate, &part.projection]);
         }
@@ -178,16 +191,17 @@ impl Layer {
             Mixer::Attention(attention) => attention.vectors(),
             Mixer::GatedDeltaNet(delta_net) => delta_net.vectors(),
         };
-        for Norms { input, output } in [&self.mixer_norms, &self.feed_forward_norms] {
-            vectors.extend(input.vectors());
-            vectors.extend(output.iter().flat_map(Norm::vectors));
-        }
-        if let Some(experts) = self.experts() {
-            vectors.extend(experts.vectors());
-        }
+        vectors.extend(self.mixer_norms.vectors());
+        vectors.extend(self.feed_forward_vectors());
         if let Some(part) = &self.per_layer_input {
             vectors.extend(part.norm.vectors());
         }
         vectors
+    }
+
+    /// Those of the [vectors](Self::vectors) that belong to the feed-forward part and its norms.
+    pub fn feed_forward_vectors(&self) -> impl Iterator<Item = &Vector> {
+        let of_experts = self.experts().into_iter().flat_map(Experts::vectors);
+        self.feed_forward_norms.vectors().chain(of_experts)
     }
 }

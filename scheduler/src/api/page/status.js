@@ -79,12 +79,14 @@ function showWorker(worker) {
     `peak ${size(memory.peak_bytes)}, planned ${size(memory.planned_peak_bytes)}`,
     `${worker.preemptions} preemptions`,
     `${worker.oom_recoveries} recoveries`,
+    ...(worker.weight_moves ? [`${worker.weight_moves} moves of weights`] : []),
   ];
   const troubles = [
     worker.draining ? "Draining" : !worker.ready && `Not ready: ${worker.problem}`,
     available < cache && `Another process leaves room for ${number(available)} tokens`,
     worker.offloaded_layers &&
-      `${worker.offloaded_layers} of ${worker.layers} layers run on the CPU`,
+      `${worker.offloaded_layers} of ${worker.layers} layers run on the CPU, ` +
+        `${worker.wholly_offloaded_layers} of them with their attention`,
   ];
   return element(
     "div",

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::AttentionInput,
+    backend::{AttentionInput, KeysAndValues},
     batch::{Batch, Span},
     threads::parallel_for,
 };
@@ -100,6 +100,18 @@ pub fn attend<E: Element>(
         });
     });
     Ok(())
+}
+
+/// Views a page of one leaf.
+pub fn keys_and_values(heads: Heads, page: &Tensor) -> Result<KeysAndValues> {
+    let [kv, dim, tokens] = [heads.kv, heads.dim, LANES].map(|size| size as i64);
+    let by_head = page.f_view([kv, 2, tokens * dim])?;
+    let values = by_head.f_select(1, 0)?.f_view([kv, tokens, dim])?;
+    let keys = by_head.f_select(1, 1)?.f_view([kv, dim, tokens])?;
+    Ok(KeysAndValues {
+        keys: keys.f_permute([2, 0, 1])?,
+        values: values.f_transpose(0, 1)?,
+    })
 }
 
 struct Layer<E> {

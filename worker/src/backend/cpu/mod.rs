@@ -32,7 +32,7 @@ mod softmax;
 use std::{rc::Rc, slice};
 
 use half::{bf16, f16};
-use plimsoll_model::Dtype;
+use plimsoll_model::{Dtype, config::Heads};
 use plimsoll_plan::BackendKind;
 use tch::{Device, Kind, Tensor};
 
@@ -45,7 +45,8 @@ use self::{
     simd::Element,
 };
 use super::{
-    AttentionInput, Backend, DeltaInput, ExpertMatrices, Layout, Matrix, Rowwise, kind_of,
+    AttentionInput, Backend, DeltaInput, ExpertMatrices, KeysAndValues, Layout, Matrix, Rowwise,
+    kind_of,
 };
 use crate::{
     Error, Result, batch::Batch, device::shim, threads::parallel_for, weights::HostMatrix,
@@ -118,6 +119,10 @@ impl Backend for Cpu {
             Dtype::F16 => attention::attend::<f16>(self.isa, input, batch, out),
             Dtype::Bf16 => attention::attend::<bf16>(self.isa, input, batch, out),
         }
+    }
+
+    fn keys_and_values(&self, heads: Heads, page: &Tensor) -> Result<KeysAndValues> {
+        attention::keys_and_values(heads, page)
     }
 
     fn delta_rule(&self, input: &DeltaInput, batch: &Batch) -> Result<Tensor> {

@@ -106,6 +106,11 @@ impl<C> Batcher<C> {
             .map_or(Pages(0), Sequence::pages_needed)
     }
 
+    /// The pages that each sequence needs, if it runs alone.
+    pub fn needs(&self) -> impl Iterator<Item = Pages> {
+        self.sequences.iter().map(Sequence::pages_needed)
+    }
+
     /// What admitting a job would add to the [demand](Self::demand).
     pub fn cost_of(&self, job: &Job) -> Pages {
         let pages_spanned = job.pages_spanned(self.page_size);

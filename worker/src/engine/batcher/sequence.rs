@@ -45,6 +45,8 @@ pub(super) struct Sequence<C> {
     num_cached_tokens: Option<Tokens>,
     /// Whether a step has kept the old recurrent state since the sequence last lost its pages.
     has_kept_old_state: bool,
+    /// Whether the sequence has had all its pages since it began, or last lost them.
+    has_started: bool,
     page_size: PageSize,
 }
 
@@ -61,6 +63,7 @@ impl<C> Sequence<C> {
             num_computed_tokens: 0,
             num_cached_tokens: None,
             has_kept_old_state: false,
+            has_started: false,
             page_size,
         };
         sequence.reuse_cached_prefix();
@@ -155,12 +158,17 @@ impl<C> Sequence<C> {
     /// Takes the pages that the sequence needs to run. If there are too few, a waiting sequence
     /// goes on holding nothing, and any other keeps what it has.
     pub fn allocate_pages(&mut self) -> bool {
+        if !self.has_started {
+            let prefix = self.generation.job().cacheable_prefix();
+            self.block_tables.restore_from_host(prefix);
+        }
         self.reuse_cached_prefix();
         let has_pages = self
             .block_tables
             .allocate(self.num_computed_tokens, self.pages_spanned());
         if has_pages {
             self.status = Status::Running;
+            self.has_started = true;
         } else if self.status == Status::Waiting {
             self.free_pages();
         }
@@ -172,6 +180,7 @@ impl<C> Sequence<C> {
         self.block_tables.free();
         self.num_computed_tokens = 0;
         self.has_kept_old_state = false;
+        self.has_started = false;
         self.status = Status::Waiting;
     }
 

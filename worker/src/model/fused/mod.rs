@@ -45,7 +45,7 @@ pub struct KernelStep<'a> {
 
 pub struct Fused<'a> {
     pub step: KernelStep<'a>,
-    /// The RoPE tables of the stage.
+    /// The RoPE tables of the model.
     pub rotaries: &'a [Rotary],
     /// There are no slabs if the attention kernels are disabled.
     pub slabs: Option<&'a Slabs>,

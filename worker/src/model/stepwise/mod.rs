@@ -30,7 +30,7 @@ use crate::{
 pub struct Stepwise<'a> {
     pub rowwise: Rc<dyn Rowwise>,
     /// There are no sequences in a vision tower, where every row sees every other and nothing is
-    /// cached.
+    /// cached. Nor does a feed-forward part need any.
     pub sequences: Option<Sequences<'a>>,
 }
 
@@ -40,7 +40,7 @@ pub struct Sequences<'a> {
     /// One batch for each cache group. They differ only in their pages.
     pub batches: &'a [Batch],
     pub cache: &'a StageCache,
-    /// Each RoPE of the stage, at the batch's positions.
+    /// Each RoPE of the model, at the batch's positions.
     pub rotations: Vec<Rotation>,
 }
 
