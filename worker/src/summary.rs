@@ -26,6 +26,9 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         target.dtype,
         runner.backend_name()
     );
+    if let Some(bits) = model.cache_bits() {
+        tracing::info!("the KV cache is quantised to int{}", bits as u32);
+    }
     if model.skips_towers {
         tracing::info!(
             "only the text of {name} is served: its towers for images or sound, and any heads for \

@@ -4,7 +4,7 @@
 // run of pages. A query is one head of one token, so the heads that share a KV head are served by
 // one read of it. A sequence with few new tokens has its context split among several tasks, whose
 // partial results combine.cu joins.
-#include "step.cuh"
+#include "kv_cache.cuh"
 
 struct Task {
   // The row and the position of the first token that the sequence has in this step.
@@ -40,7 +40,7 @@ struct Args {
   // A window or a soft cap of 0 means that the model has none.
   float soft_cap;
   u32 window;
-  u32 task_count, query_heads, kv_heads, row_heads, head_dim;
+  u32 task_count, query_heads, kv_heads, row_heads, head_dim, cache_bits;
 };
 
 constexpr u32 kChunks = (HEAD_DIM + kChunkColumns - 1) / kChunkColumns;
@@ -118,6 +118,7 @@ struct Query {
 // One KV head of one page.
 struct Page {
   const Number* keys;
+  // The Numbers from a token's keys to its values.
   u32 kv_width;
   // Later slots may hold anything, a NaN included, so they read as zeros.
   u32 tokens;
@@ -205,8 +206,8 @@ KERNEL void attention(const Args args) {
   float sums[kSpans][8][4] = {};
   const Number* next_page = find_page(first_page);
   for (u32 number = first_page; number < task.end_page; number++) {
-    const Page page = {next_page + blockIdx.y * HEAD_DIM, args.kv_heads * HEAD_DIM,
-                       longest_context - number * kPageTokens};
+    const Page page = {next_page + blockIdx.y * kCachedHeadLength,
+                       args.kv_heads * kCachedHeadLength, longest_context - number * kPageTokens};
     // Finding a page takes two dependent loads, so the lookup runs one page ahead. Values are
     // loaded early for the same reason.
     next_page = find_page(number + 1);

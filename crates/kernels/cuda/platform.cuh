@@ -24,6 +24,12 @@ DEVICE float f16_to_float(u16 bits) {
   return value;
 }
 
+DEVICE u16 float_to_f16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
 // Rounds two floats to Numbers, and puts the first in the low half of the word.
 DEVICE u32 pack(float low, float high) {
   u32 pair;

@@ -22,6 +22,8 @@ struct Args {
   u32 query_period;
   // A layer that reads another's cache has no KV heads here.
   u32 tokens, query_heads, kv_heads, row_heads, head_dim;
+  // If this is not 0, keys and values are rewritten in place too, for store_quantized.cu.
+  u32 cache_bits;
 };
 
 // The angle is rounded to f32, as transformers rounds it. Whole turns are then taken off in f64,
@@ -51,6 +53,11 @@ KERNEL void rope_store(const Args args) {
 
   if (is_query) scale *= 1.0f + args.query_beta * log1pf(float(row.position / args.query_period));
 
+  Number* out = channels;
+  if (!is_query && args.cache_bits == 0) {
+    const u32 head_in_page = row.slot % kPageTokens * 2 * args.kv_heads + head - args.query_heads;
+    out = args.cache.page(row.slot / kPageTokens) + head_in_page * args.head_dim;
+  }
   for (u32 i = lane(); i < args.head_dim / 2; i += kWarpSize) {
     // The channels that are not rotated go in neighbouring pairs.
     const bool is_rotated = i < args.pairs && !is_value;
@@ -65,14 +72,7 @@ KERNEL void rope_store(const Args args) {
       second = (second * cosine + first * sine) * args.amplitude;
       first = turned;
     }
-    if (is_query) {
-      channels[low] = to_number(first);
-      channels[high] = to_number(second);
-    } else {
-      const u32 head_in_page = row.slot % kPageTokens * 2 * args.kv_heads + head - args.query_heads;
-      Number* cached = args.cache.page(row.slot / kPageTokens) + head_in_page * args.head_dim;
-      store_cached(cached, low, first);
-      store_cached(cached, high, second);
-    }
+    out[low] = to_number(first);
+    out[high] = to_number(second);
   }
 }

@@ -31,9 +31,8 @@ struct SampleResult {
   float top_logprobs[kMaxLogprobs];
 };
 
-// One layer's view of the KV cache. A page is [kPageTokens, keys and then values, kv heads,
-// HEAD_DIM]. The kernels reach its contents only through load_cached and store_cached, which a
-// quantised cache would replace.
+// One layer's view of the KV cache. A page is [kPageTokens, keys and then values, kv heads] of the
+// heads that kv_cache.cuh describes.
 struct KvLayer {
   Number* const* slabs;
   // The stride and the offset are counted in Numbers. A slab holds whole pages, and a page holds
@@ -46,10 +45,3 @@ struct KvLayer {
     return slabs[id >> slab_shift] + (id & ((1 << slab_shift) - 1)) * page_stride + layer_offset;
   }
 };
-
-DEVICE Vector load_cached(const Number* head, u32 channel) {
-  return *reinterpret_cast<const Vector*>(head + channel);
-}
-DEVICE void store_cached(Number* head, u32 channel, float value) {
-  head[channel] = to_number(value);
-}

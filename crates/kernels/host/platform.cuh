@@ -66,16 +66,21 @@ inline float number_to_float(u16 bits) {
   return IS_BF16 ? __uint_as_float(u32(bits) << 16) : f16_to_float(bits);
 }
 
-// Rounds to the nearest, and ties to even.
-inline u16 float_to_number(float value) {
+// This and the next round to the nearest, and ties to even.
+inline u16 float_to_f16(float value) {
   if (value != value) return 0x7FFF;
   const u32 bits = __float_as_uint(value);
-  if (IS_BF16) return u16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
   const u16 sign = bits >> 16 & 0x8000;
   if (fabsf(value) >= 65520.0f) return sign | 0x7C00;
   if (fabsf(value) < 0x1p-14f) return sign | u16(rintf(fabsf(value) * 0x1p24f));
   const u32 rebiased = (bits & 0x7FFFFFFF) - (112 << 23);
   return sign | u16((rebiased + 0xFFF + (rebiased >> 13 & 1)) >> 13);
+}
+
+inline u16 float_to_number(float value) {
+  if (!IS_BF16 || value != value) return float_to_f16(value);
+  const u32 bits = __float_as_uint(value);
+  return u16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
 inline u32 pack(float low, float high) {

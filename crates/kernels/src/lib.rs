@@ -11,6 +11,7 @@ pub mod check;
 pub mod driver;
 pub mod host;
 pub mod ops;
+pub mod quantized_head;
 pub mod routing;
 pub mod sizes;
 pub mod step;

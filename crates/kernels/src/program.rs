@@ -6,7 +6,7 @@ use crate::{Capability, NumberType};
 
 /// The headers that any kernel may include, but for `platform.cuh`, which differs between the GPU
 /// and the CPU.
-pub(crate) const HEADERS: [(&str, &str); 11] = [
+pub(crate) const HEADERS: [(&str, &str); 12] = [
     ("arrangement.cuh", include_str!("../cuda/arrangement.cuh")),
     ("block_scan.cuh", include_str!("../cuda/block_scan.cuh")),
     ("block_sum.cuh", include_str!("../cuda/block_sum.cuh")),
@@ -15,6 +15,7 @@ pub(crate) const HEADERS: [(&str, &str); 11] = [
     ("decoders.cuh", include_str!("../cuda/decoders.cuh")),
     ("delta_net.cuh", include_str!("../cuda/delta_net.cuh")),
     ("experts.cuh", include_str!("../cuda/experts.cuh")),
+    ("kv_cache.cuh", include_str!("../cuda/kv_cache.cuh")),
     ("matrix.cuh", include_str!("../cuda/matrix.cuh")),
     ("step.cuh", include_str!("../cuda/step.cuh")),
     ("types.cuh", include_str!("../cuda/types.cuh")),
@@ -130,6 +131,7 @@ fn file(name: &str) -> &'static str {
         "route" => include_str!("../cuda/route.cu"),
         "sample" => include_str!("../cuda/sample.cu"),
         "sort_routes" => include_str!("../cuda/sort_routes.cu"),
+        "store_quantized" => include_str!("../cuda/store_quantized.cu"),
         "sum_experts" => include_str!("../cuda/sum_experts.cu"),
         _ => "#error This kernel has no line in program.rs.",
     }

@@ -27,6 +27,8 @@ pub const PORTABLE_KEY_BLOCK: usize = 1024;
 pub const TOWER_QUERY_BLOCK: usize = 256;
 /// About how many query rows one task of the cpu backend scores against a whole context.
 pub const CPU_TASK_ROWS: usize = 24;
+/// The cpu backend decodes one head of a quantised KV cache for this many tokens at a time.
+pub const CPU_DECODED_TOKENS: usize = 64;
 /// The cpu backend multiplies packed weights this many columns at a time.
 pub const CPU_STRETCH_COLUMNS: usize = 256;
 /// What a token's input for those columns takes, once it is rounded to bytes.

@@ -55,7 +55,7 @@ fn assert_compiles_without_spills(
     let nvrtc = Nvrtc::open(&Path::new(&env::var("LIBTORCH").unwrap()).join("lib")).unwrap();
     let programs = sample_of(programs(variant), seed);
     let kernel_names: HashSet<_> = programs.iter().map(|program| program.name).collect();
-    assert_eq!(kernel_names.len(), 16);
+    assert_eq!(kernel_names.len(), 17);
     let mut faults = Vec::new();
     for program in programs {
         let compiled = nvrtc.compile(&program, variant, capability.parse().unwrap());

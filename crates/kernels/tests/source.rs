@@ -127,22 +127,27 @@ fn steps() -> impl Strategy<Value = Vec<Vec<usize>>> {
 
 fn heads() -> impl Strategy<Value = Heads> {
     let group = prop_oneof![4 => 1..6_usize, 1 => Just(19)];
-    let dim = select(&[8, 24, 64, 128, 136][..]);
+    let bits = select(&[Bits::Four, Bits::Eight][..]);
+    let dim_and_bits = prop_oneof![
+        2 => (select(&[8, 24, 64, 128, 136][..]), Just(None)),
+        1 => (select(&[32, 64, 192][..]), bits.prop_map(Some)),
+    ];
     let window = option::of(1..150_usize);
     let soft_cap = option::of(1.0..30.0_f32);
     let settings = (
         1..3_usize,
         group,
-        dim,
+        dim_and_bits,
         window,
         soft_cap,
         any::<(bool, bool)>(),
     );
     settings.prop_map(
-        |(kv, group, dim, window, soft_cap, (has_gates, looks_ahead))| Heads {
+        |(kv, group, (dim, cache_bits), window, soft_cap, (has_gates, looks_ahead))| Heads {
             window,
             soft_cap,
             has_gates,
+            cache_bits,
             is_bidirectional: looks_ahead && window.is_none(),
             ..Heads::new(kv * group, kv, dim)
         },

@@ -4,13 +4,13 @@ use std::ops::Deref;
 
 use crate::{
     ModelError,
-    config::{Encoding, Linear, ModelSpec, QuantScheme},
+    config::{Bits, Encoding, Linear, ModelSpec, QuantScheme},
     format::{Format, Quantize},
     headers::{FormatSettings, Headers},
 };
 
-/// A [`ModelSpec`], corrected by the checkpoint's headers and by `--quantize`. It cannot be
-/// changed.
+/// A [`ModelSpec`], corrected by the checkpoint's headers, `--quantize` and `--kv-cache-dtype`. It
+/// cannot be changed.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResolvedModel(ModelSpec);
 
@@ -78,6 +78,20 @@ impl ResolvedModel {
         }
         model.format = Format::AtLoad(choice);
         Ok(Self(model))
+    }
+
+    /// The same model with a quantised KV cache, or with one of floats.
+    #[must_use]
+    pub fn with_cache_bits(&self, bits: Option<Bits>) -> Self {
+        let mut model = self.0.clone();
+        for (_, attention) in model.attentions_mut() {
+            attention.heads.cache_bits = bits;
+        }
+        Self(model)
+    }
+
+    pub fn cache_bits(&self) -> Option<Bits> {
+        self.attentions().next()?.heads.cache_bits
     }
 }
 

@@ -228,6 +228,12 @@ pub fn decode_kernels(layer: &Layer) -> usize {
     // Routed experts add the router's matmul, the routing, the sort, the gathering and the sum.
     const ROUTING: usize = 5;
     let mut kernels = MIXER + MLP;
+    // A quantised KV cache is stored by a kernel of its own.
+    let attention = layer.attention();
+    kernels += attention
+        .and_then(|attention| attention.heads.cache_bits)
+        .iter()
+        .count();
     if let Some(experts) = layer.experts() {
         kernels += ROUTING;
         kernels += experts.router.norm.iter().count();

@@ -10,11 +10,12 @@
 
 use std::ops::Range;
 
+use plimsoll_kernels::quantized_head::QuantizedHead;
 use plimsoll_model::{
     Dtype,
     config::{Attention, DeltaHeads, Heads, Layer, ModelSpec, distinct},
 };
-use plimsoll_units::{CacheCost, CacheSpec, PageSize, Pages};
+use plimsoll_units::{Bytes, CacheCost, CacheSpec, PageSize, Pages};
 
 use crate::{F32, Placement, StageDevice};
 
@@ -27,6 +28,8 @@ pub struct CacheSlot {
     pub group: usize,
     /// An attention layer's place among those that share its cell.
     pub place_in_cell: usize,
+    /// How many of the cell's numbers hold an attention layer's keys and values.
+    pub numbers: usize,
     /// Where a recurrent layer's pages start, among those of a sequence's state.
     pub first_state_page: usize,
 }
@@ -93,11 +96,11 @@ pub struct CacheGroups {
 
 impl CacheGroups {
     pub fn new(model: &ModelSpec, dtype: Dtype, placement: &Placement) -> Self {
-        let cell_numbers = cell_numbers(model);
+        let cell_numbers = cell_numbers(model, dtype);
         let group_of = |heads: Heads| CacheGroup {
             spec: heads.cache_spec(),
             query_group: heads.group(),
-            layers_per_cell: cell_numbers / layer_numbers(heads.kv_width()),
+            layers_per_cell: cell_numbers / layer_numbers(heads, dtype),
             is_bidirectional: heads.is_bidirectional,
         };
         let with_own_kv = model.attentions().filter(|layer| layer.heads.has_own_kv);
@@ -140,7 +143,7 @@ impl CacheGroups {
         Self::new(model, dtype, &Placement::whole(model.layers.len()))
     }
 
-    /// The cache of a single layer with full attention, for checks of one backend.
+    /// The cache of a single layer of floats with full attention, for checks of one backend.
     pub fn of_one_layer(kv_width: usize) -> Self {
         let group = CacheGroup {
             spec: CacheSpec::Full,
@@ -154,7 +157,7 @@ impl CacheGroups {
         };
         Self {
             groups: vec![group],
-            cell_numbers: layer_numbers(kv_width),
+            cell_numbers: PageSize::DEFAULT.get() * 2 * kv_width,
             state: StateLayout::default(),
             stages: vec![stage],
         }
@@ -183,7 +186,10 @@ impl CacheGroups {
                         ..CacheSlot::default()
                     }
                 }
-                Some(attention) if attention.heads.is_bidirectional => CacheSlot::default(),
+                Some(attention) if attention.heads.is_bidirectional => CacheSlot {
+                    numbers: self.cell_numbers,
+                    ..CacheSlot::default()
+                },
                 // No placement puts a layer on another device than the cache that it reads.
                 Some(Attention {
                     kv_source: Some(source),
@@ -197,6 +203,7 @@ impl CacheGroups {
                         cell: earlier / kind.layers_per_cell,
                         group,
                         place_in_cell: earlier % kind.layers_per_cell,
+                        numbers: self.cell_numbers / kind.layers_per_cell,
                         first_state_page: 0,
                     }
                 }
@@ -287,16 +294,26 @@ impl Turns {
     }
 }
 
-/// The numbers in one layer's keys and values for a page of tokens.
-pub fn layer_numbers(kv_width: usize) -> usize {
-    PageSize::DEFAULT.get() * 2 * kv_width
+/// What one head of a token's keys takes in the KV cache, and so one head of its values.
+pub(crate) fn cached_head_bytes(heads: Heads, dtype: Dtype) -> Bytes {
+    match QuantizedHead::of(heads) {
+        Some(head) => Bytes(4) * head.words(),
+        None => dtype.size() * heads.dim,
+    }
+}
+
+/// The room for one layer's keys and values of a page of tokens. A cell counts in numbers of the
+/// model's type, even if it holds codes.
+fn layer_numbers(heads: Heads, dtype: Dtype) -> usize {
+    let head_numbers = cached_head_bytes(heads, dtype).0 / dtype.size().0;
+    PageSize::DEFAULT.get() * 2 * heads.kv * head_numbers as usize
 }
 
 /// The numbers in a cell: the least common multiple of the layers' sizes, raised if need be to hold
 /// one row of recurrent state.
-fn cell_numbers(model: &ModelSpec) -> usize {
+fn cell_numbers(model: &ModelSpec, dtype: Dtype) -> usize {
     let heads = model.distinct_heads();
-    let widths = heads.iter().map(|heads| layer_numbers(heads.kv_width()));
+    let widths = heads.iter().map(|&heads| layer_numbers(heads, dtype));
     let common = widths.fold(1, |multiple: usize, width| {
         (multiple / gcd(multiple, width)).saturating_mul(width)
     });

@@ -28,7 +28,7 @@ use plimsoll_units::Bytes;
 
 pub use self::{
     buffers::Buffers,
-    cache_groups::{CacheGroup, CacheGroups, CacheSlot, StageSlots, StateLayout, layer_numbers},
+    cache_groups::{CacheGroup, CacheGroups, CacheSlot, StageSlots, StateLayout},
     choices::judge_choices,
     host::HostPlan,
     kernel::{MatrixKernel, MatrixUse, experts_kernel, matrix_kernel, needs_libtorch},

@@ -3,8 +3,8 @@
 use std::{num::NonZeroUsize, time::Duration};
 
 use clap::{Args, ValueEnum};
-use plimsoll_kernels::KernelGroups;
-use plimsoll_model::{Dtype, format::Quantize};
+use plimsoll_kernels::{KernelGroups, quantized_head::GROUP_CHANNELS};
+use plimsoll_model::{Dtype, ResolvedModel, config::Bits, format::Quantize};
 use plimsoll_units::Bytes;
 
 use crate::device::{SimFault, SimKernels};
@@ -60,6 +60,16 @@ pub struct PlanOptions {
     /// never]
     #[arg(long, env = "PLIMSOLL_QUANTIZE", value_enum, ignore_case = true)]
     pub quantize: Option<Quantize>,
+
+    /// Keep keys and values in fewer bits, at some cost in quality
+    #[arg(
+        long,
+        env = "PLIMSOLL_KV_CACHE_DTYPE",
+        value_enum,
+        ignore_case = true,
+        default_value_t
+    )]
+    pub kv_cache_dtype: KvCacheDtype,
 
     /// The kernels to use
     #[arg(
@@ -129,6 +139,14 @@ pub struct PlanOptions {
     /// small host]
     #[arg(long, env = "PLIMSOLL_IMAGE_MEMORY", value_name = "SIZE")]
     pub image_memory: Option<Bytes>,
+}
+
+impl PlanOptions {
+    /// The model as `--quantize` and `--kv-cache-dtype` have it.
+    pub fn apply_to(&self, stored: &ResolvedModel) -> Result<ResolvedModel, String> {
+        self.kv_cache_dtype
+            .apply_to(&stored.quantized(self.quantize)?)
+    }
 }
 
 /// How a worker runs its model.
@@ -244,6 +262,7 @@ impl EngineOptions {
         let PlanOptions {
             dtype,
             quantize,
+            kv_cache_dtype,
             backend,
             disable_kernels,
             max_num_seqs,
@@ -258,6 +277,7 @@ impl EngineOptions {
         [
             ("dtype", name(dtype)),
             ("quantize", quantize.and_then(name)),
+            ("kv-cache-dtype", name(kv_cache_dtype)),
             ("backend", name(backend)),
             (
                 "disable-kernels",
@@ -315,10 +335,10 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Offload {
-    /// Run as few of its layers on the CPU as leave the card room for a useful context
+    /// Move as few weights as make room, and bring them back afterwards
     #[default]
     Auto,
-    /// Refuse it
+    /// Offer only the context that fits beside all the weights
     Never,
 }
 
@@ -342,6 +362,40 @@ impl DtypeChoice {
             Self::F32 => Dtype::F32,
             Self::F16 => Dtype::F16,
             Self::Bf16 => Dtype::Bf16,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum KvCacheDtype {
+    /// The type of --dtype
+    #[default]
+    Auto,
+    /// 8.5 bits a number
+    #[value(alias = "q8_0")]
+    Int8,
+    /// 4.5 bits a number
+    #[value(alias = "q4_0")]
+    Int4,
+}
+
+impl KvCacheDtype {
+    pub(crate) fn apply_to(self, model: &ResolvedModel) -> Result<ResolvedModel, String> {
+        let bits = match self {
+            Self::Auto => return Ok(model.clone()),
+            Self::Int8 => Bits::Eight,
+            Self::Int4 => Bits::Four,
+        };
+        if model.is_encoder() {
+            return Err("an encoder keeps no KV cache; leave --kv-cache-dtype out".to_owned());
+        }
+        let mut sizes = model.attentions().map(|attention| attention.heads.dim);
+        match sizes.find(|size| !size.is_multiple_of(GROUP_CHANNELS)) {
+            Some(size) => Err(format!(
+                "--kv-cache-dtype needs a head size that is a multiple of {GROUP_CHANNELS}, and the \
+                 model has {size}; leave the flag out"
+            )),
+            None => Ok(model.with_cache_bits(Some(bits))),
         }
     }
 }

@@ -4,7 +4,10 @@
 
 use plimsoll_kernels::{
     KernelGroup,
-    sizes::{CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK, TOWER_QUERY_BLOCK},
+    sizes::{
+        CPU_DECODED_TOKENS, CPU_TASK_ROWS, PORTABLE_KEY_BLOCK, PORTABLE_QUERY_BLOCK,
+        TOWER_QUERY_BLOCK,
+    },
 };
 use plimsoll_model::{
     ResolvedModel,
@@ -312,9 +315,11 @@ fn paged_attention_scratch(
     let converted = converted(target);
     match (target.backend, target.processor) {
         (BackendKind::Cpu, Processor::Cpu { threads }) => {
-            F32 * CPU_TASK_ROWS.max(heads.group())
-                * (target.wanted_context(model).0 + heads.dim)
-                * threads
+            let row = target.wanted_context(model).0 + heads.dim;
+            let decoded = heads
+                .cache_bits
+                .map_or(0, |_| CPU_DECODED_TOKENS * heads.dim);
+            F32 * (CPU_TASK_ROWS.max(heads.group()) * row + decoded) * threads
         }
         _ if target.runs(KernelGroup::Attention) => Bytes(0),
         _ => {

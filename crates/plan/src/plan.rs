@@ -12,6 +12,7 @@ use plimsoll_units::{Bytes, CacheCost, CacheSpec, PageSize, Pages, Tokens};
 
 use crate::{
     CacheGroups, DeviceMemory, F32, HostPlan, Placement, Planner, StageDevice, StepLimits, buffers,
+    cache_groups::cached_head_bytes,
     needs_libtorch,
     steps::{PlannedStep, steps},
     weights::{self, WeightSizes},
@@ -517,7 +518,7 @@ pub fn state_bytes(model: &ModelSpec) -> Bytes {
 }
 
 fn bytes_per_token(heads: Heads, dtype: Dtype) -> Bytes {
-    dtype.size() * 2 * heads.own_kv() * heads.dim
+    cached_head_bytes(heads, dtype) * 2 * heads.own_kv()
 }
 
 impl fmt::Display for MemoryPlan {

@@ -3,7 +3,9 @@
 use plimsoll_model::{ResolvedModel, config::Mixer};
 use plimsoll_units::{Bytes, Tokens};
 
-use crate::{F32, Placement, StageDevice, Target, weights::WeightSizes};
+use crate::{
+    F32, Placement, StageDevice, Target, cache_groups::cached_head_bytes, weights::WeightSizes,
+};
 
 /// The weights, keys, values and recurrent state that one token reads on one device, at the end of
 /// a sequence of this length.
@@ -27,7 +29,7 @@ pub fn reads_per_token(
         Mixer::Attention(attention) => {
             let heads = attention.heads;
             let seen = heads.window.unwrap_or(usize::MAX).min(context.0);
-            target.dtype.size() * 2 * heads.kv_width() * seen
+            cached_head_bytes(heads, target.dtype) * 2 * heads.kv * seen
         }
         Mixer::GatedDeltaNet(net) => F32 * net.heads.key_dim * net.heads.state_rows(),
     };

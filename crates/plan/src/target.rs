@@ -159,7 +159,7 @@ impl Target {
             fastest
         };
         let kernels_need = kernels_need.filter(|_| !asked_for_portable);
-        Ok(Self {
+        let target = Self {
             processor,
             backend,
             kernels_need,
@@ -172,7 +172,26 @@ impl Target {
             max_step_tokens,
             host_memory: options.host_memory,
             image_memory: options.image_memory,
-        })
+        };
+        target.check_kv_cache(model)?;
+        Ok(target)
+    }
+
+    /// Fails if the model's KV cache is quantised, and attention would run on libtorch, which
+    /// reads only floats.
+    pub fn check_kv_cache(&self, model: &ResolvedModel) -> Result<(), String> {
+        let has_own_attention =
+            self.backend == BackendKind::Cpu || self.runs(KernelGroup::Attention);
+        if has_own_attention || model.cache_bits().is_none() {
+            return Ok(());
+        }
+        let cause = match &self.kernels_need {
+            Some(need) => format!("which need {need}"),
+            None => "which a flag or a failed self-check has turned off".to_owned(),
+        };
+        Err(format!(
+            "--kv-cache-dtype needs Plimsoll's attention kernels, {cause}; leave the flag out"
+        ))
     }
 
     /// The target without the CUDA kernels that failed. With none left, it has the portable

@@ -5,7 +5,10 @@ use std::fmt;
 use plimsoll_model::{Dtype, format::Quantize};
 use plimsoll_units::{Bytes, Tokens};
 
-use crate::{DeviceMemory, MemoryPlan, Placement, Planner, Target, target::longest_context_in};
+use crate::{
+    DeviceMemory, MemoryPlan, Placement, Planner, Target, options::KvCacheDtype,
+    target::longest_context_in,
+};
 
 /// A change of flags with which a model fits.
 #[derive(Debug)]
@@ -55,6 +58,17 @@ impl Planner<'_> {
                 ..*self
             };
             ways.extend(way("--dtype f16", &planner, &whole));
+        }
+        if self.model.cache_bits().is_none()
+            && context_now.is_some()
+            && let Ok(model) = KvCacheDtype::Int8.apply_to(self.model)
+            && self.target.check_kv_cache(&model).is_ok()
+        {
+            let planner = Planner {
+                model: &model,
+                ..*self
+            };
+            ways.extend(way("--kv-cache-dtype int8", &planner, &whole));
         }
         for choice in [Quantize::Int8, Quantize::Int4] {
             if let Ok(model) = self.model.quantized(Some(choice)) {

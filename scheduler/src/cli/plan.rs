@@ -91,9 +91,7 @@ impl Plan {
         } else {
             ResolvedModel::from_config(spec)
         };
-        let model = stored
-            .quantized(self.options.quantize)
-            .map_err(Error::msg)?;
+        let model = self.options.apply_to(&stored).map_err(Error::msg)?;
         let answer = self.answer(&model)?;
         let text = if self.json {
             serde_json::to_string_pretty(&answer.json())?
@@ -262,7 +260,7 @@ impl Answer {
             )
         });
         format!(
-            "  {flags:<16} {} of weights, and a context of {}{}",
+            "  {flags:<22} {} of weights, and a context of {}{}",
             plan.weights,
             plan.max_context,
             host.unwrap_or_default()

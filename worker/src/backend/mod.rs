@@ -19,7 +19,8 @@ pub use self::{
 };
 use plimsoll_model::config::{DeltaHeads, Heads};
 use plimsoll_plan::{BackendKind, StateLayout};
-use tch::Tensor;
+use plimsoll_units::PageSize;
+use tch::{Kind, Tensor};
 
 pub use crate::layout::{Layout, kind_of};
 use crate::{Error, Result, batch::Batch, memory::PageId, weights::HostMatrix};
@@ -56,7 +57,8 @@ pub trait Backend {
     fn delta_rule(&self, input: &DeltaInput, batch: &Batch) -> Result<Tensor>;
 }
 
-/// Each is `[page tokens, kv heads, dim]`.
+/// Each is `[page tokens, kv heads, elements]`, where a head's elements are its channels or, if the
+/// cache is quantised, its words.
 pub struct KeysAndValues {
     pub keys: Tensor,
     pub values: Tensor,
@@ -65,12 +67,21 @@ pub struct KeysAndValues {
 impl KeysAndValues {
     /// Views a page that has each token's keys and then its values, as on a GPU.
     pub fn by_token(heads: Heads, page: &Tensor) -> Result<Self> {
-        let tokens = page.f_view([-1, 2, heads.kv as i64, heads.dim as i64])?;
+        let shape = [PageSize::DEFAULT.get() as i64, 2, heads.kv as i64, -1];
+        let tokens = cached_elements(heads, page)?.f_view(shape)?;
         Ok(Self {
             keys: tokens.f_select(1, 0)?,
             values: tokens.f_select(1, 1)?,
         })
     }
+}
+
+/// Views a part of the KV cache as floats, or as the words of a quantised cache.
+fn cached_elements(heads: Heads, cache: &Tensor) -> Result<Tensor> {
+    Ok(match heads.cache_bits {
+        Some(_) => cache.f_view_dtype(Kind::Int)?,
+        None => cache.shallow_clone(),
+    })
 }
 
 /// A `[rows, columns]` weight matrix, in whatever form its backend multiplies fastest.

@@ -87,8 +87,8 @@ pub fn trim_host_heap() {
     plimsoll_trim_host_heap();
 }
 
-/// The elements and the shape of a contiguous tensor on the CPU, if it is one and has floats of
-/// this kind.
+/// The elements and the shape of a contiguous tensor on the CPU, if it is one and has elements
+/// of this kind.
 ///
 /// This and [`host_floats`] are one call where tch makes several. A small model's step has hundreds
 /// of each.
@@ -104,7 +104,7 @@ pub fn dense(tensor: &Tensor, kind: Kind) -> Option<(*mut c_void, &[usize])> {
     // The numbers of c10::ScalarType.
     let is_of_kind = matches!(
         (kind, raw.kind),
-        (Kind::Half, 5) | (Kind::Float, 6) | (Kind::BFloat16, 15)
+        (Kind::Int, 3) | (Kind::Half, 5) | (Kind::Float, 6) | (Kind::BFloat16, 15)
     );
     if !is_of_kind {
         return None;

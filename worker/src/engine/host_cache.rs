@@ -9,7 +9,7 @@ use plimsoll_model::{
     Dtype, ResolvedModel,
     config::{Heads, Layer},
 };
-use plimsoll_plan::{CacheSlot, MemoryPlan, StageDevice, layer_numbers};
+use plimsoll_plan::{CacheSlot, MemoryPlan, StageDevice};
 use plimsoll_units::{Bytes, Pages};
 use tch::{Device, Tensor};
 
@@ -182,7 +182,7 @@ impl PagedLayers<'_> {
             (Some(attention), PagePart::Group(group)) => {
                 let heads = attention.heads;
                 let is_here = heads.has_own_kv && slot.group == group;
-                is_here.then(|| layer_numbers(heads.kv_width()))
+                is_here.then_some(slot.numbers)
             }
             (None, PagePart::State(index)) => {
                 let first = slot.first_state_page;

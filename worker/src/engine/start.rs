@@ -20,9 +20,7 @@ use crate::{Error, backend, device::Device, kernel_check, memory::KvCache, weigh
 /// Checks that a model can fit, from its `config.json` or its GGUF header alone.
 pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Result<()> {
     let stated = ResolvedModel::from_config(ModelSpec::read(path)?);
-    let model = stated
-        .quantized(options.quantize)
-        .map_err(anyhow::Error::msg)?;
+    let model = options.apply_to(&stated).map_err(anyhow::Error::msg)?;
     // F16 is the smaller of the types that a checkpoint can have, so nothing that fits is refused.
     let target =
         Target::new(&model, device.processor, Dtype::F16, options).map_err(anyhow::Error::msg)?;
@@ -36,9 +34,7 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     let file_stamps = FileStamps::take(path)?;
     let stored = ResolvedModel::new(&spec, &headers)?;
     let preprocessor = Preprocessor::read(path, &stored)?;
-    let model = stored
-        .quantized(options.quantize)
-        .map_err(anyhow::Error::msg)?;
+    let model = options.apply_to(&stored).map_err(anyhow::Error::msg)?;
     let fingerprint = headers.fingerprint(&model)?;
 
     let wanted = Target::new(&model, device.processor, headers.stored_dtype(), options)
@@ -54,6 +50,7 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     } else {
         checked.with_backend(backend.kind())
     };
+    target.check_kv_cache(&model).map_err(anyhow::Error::msg)?;
     device.release_cached()?;
 
     let plans = first_plan(&mut device, &model, &target)?;

@@ -1,7 +1,6 @@
 //! The tensors that hold keys, values and recurrent state.
 
-use plimsoll_model::config::Heads;
-use plimsoll_plan::{CacheGroups, CacheSlot, StageDevice, StateLayout, layer_numbers};
+use plimsoll_plan::{CacheGroups, CacheSlot, StageDevice, StateLayout};
 use plimsoll_units::{Bytes, Pages};
 use tch::{Device, Kind, Tensor};
 
@@ -30,11 +29,11 @@ pub struct StageCache {
 }
 
 impl StageCache {
-    /// An attention layer's keys and values, as `[pages, page tokens × 2 × kv heads × dim]`. If `n`
-    /// layers share the cell, the layer's part of the pool's page `p` is row `n × p`.
-    pub fn layer(&self, slot: CacheSlot, heads: Heads) -> Result<Tensor> {
+    /// An attention layer's keys and values, as `[pages, numbers]`. If `n` layers share the cell,
+    /// the layer's part of the pool's page `p` is row `n × p`.
+    pub fn layer(&self, slot: CacheSlot) -> Result<Tensor> {
         let cell = &self.tensors[slot.cell];
-        let width = layer_numbers(heads.kv_width()) as i64;
+        let width = slot.numbers as i64;
         if width == self.format.width {
             return Ok(cell.shallow_clone());
         }

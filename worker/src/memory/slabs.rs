@@ -3,8 +3,7 @@
 //! Growing adds slabs and shrinking frees the last ones, so no slab is ever copied or moved.
 
 use plimsoll_kernels::{Ptr, step::KvLayer};
-use plimsoll_model::config::Heads;
-use plimsoll_plan::{CacheGroups, CacheSlot, StageDevice, StateLayout, layer_numbers};
+use plimsoll_plan::{CacheGroups, CacheSlot, StageDevice, StateLayout};
 use plimsoll_units::{Bytes, Pages};
 use tch::Tensor;
 
@@ -53,9 +52,9 @@ impl Slabs {
     }
 
     /// An attention layer's part of its [cell](Self::cell).
-    pub fn layer(&self, slot: CacheSlot, heads: Heads, table: Ptr<Ptr<u16>>) -> KvLayer {
+    pub fn layer(&self, slot: CacheSlot, table: Ptr<Ptr<u16>>) -> KvLayer {
         let mut layer = self.cell(slot.cell, table);
-        layer.layer_offset += (slot.place_in_cell * layer_numbers(heads.kv_width())) as u64;
+        layer.layer_offset += (slot.place_in_cell * slot.numbers) as u64;
         layer
     }
 

@@ -20,6 +20,7 @@ mod offload;
 mod packed;
 mod plan;
 mod pooling;
+mod quantized_cache;
 mod rig;
 mod sampling;
 mod sharing;

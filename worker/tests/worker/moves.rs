@@ -312,8 +312,12 @@ fn a_sequence_whose_layers_move_resumes_from_the_hosts_copies_of_its_pages() {
     let rig = Rig::take();
     // Between them, these have windows, cells that layers share, and recurrent state.
     for name in ["gemma2", "gemma4", "qwen3_5", "tiny"] {
-        for dtype in ["f32", "f16"] {
-            let keys = json!({"intermediate_size": 4096});
+        for (dtype, tolerance) in [
+            ("f32", 1e-4),
+            ("f16", 0.02),
+            ("f16 --kv-cache-dtype int8", 0.05),
+        ] {
+            let keys = json!({"intermediate_size": 4096, "head_dim": 32, "global_head_dim": 64});
             let folder = rig::resized_model(name, &keys);
             let flags = format!("--dtype {dtype} --offload auto");
             let mut worker = Shared::start(&rig, &folder, &flags);
@@ -338,7 +342,6 @@ fn a_sequence_whose_layers_move_resumes_from_the_hosts_copies_of_its_pages() {
                     worker.turn_until_level(0);
                 }
                 let (cached, logprob) = ask(&mut worker);
-                let tolerance = if dtype == "f32" { 1e-4 } else { 0.02 };
                 assert_eq!(cached, Tokens(192), "{name} in {dtype}");
                 assert!((logprob - expected).abs() < tolerance, "{name} in {dtype}");
             }

@@ -42,7 +42,7 @@ pub fn on_paper(
 ) -> MemoryPlan {
     let options = rig::options(flags).plan;
     let config = ResolvedModel::from_config(ModelSpec::read(folder).unwrap());
-    let config = config.quantized(options.quantize).unwrap();
+    let config = options.apply_to(&config).unwrap();
     let capability: Capability = capability.parse().unwrap();
     let target = Target::new(&config, Processor::Card(capability), Dtype::F16, &options).unwrap();
     let planner_for = |limit| Planner::new(&config, &target, DeviceMemory::on_empty_card(limit));

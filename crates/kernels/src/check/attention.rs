@@ -1,4 +1,4 @@
-//! Cases for the three kernels of attention, run as a model runs them.
+//! Cases for the kernels of attention, run as a model runs them.
 
 use bytemuck::Zeroable;
 use plimsoll_model::config::Heads;
@@ -6,7 +6,8 @@ use plimsoll_model::config::Heads;
 use super::{Bench, Case, Columns};
 use crate::{
     NumberType, Ptr, Result,
-    ops::{Attention, Combine, RopeStore},
+    ops::{Attention, Combine, RopeStore, StoreQuantized},
+    quantized_head::QuantizedHead,
     step::{AttentionMetadata, KvLayer, PAGE_TOKENS, Row, Sequence, Task},
 };
 
@@ -29,7 +30,10 @@ impl Case for AttentionCase {
         let longest: usize = self.steps.iter().filter_map(|step| step.iter().max()).sum();
         let pages_each = longest.div_ceil(PAGE_TOKENS);
         let pages = bench.shuffled(sequences * pages_each);
-        let cache = bench.unwritten_cache(pages.len(), PAGE_TOKENS * 2 * self.heads.kv_width())?;
+        let quantized = QuantizedHead::of(self.heads);
+        let head_numbers = quantized.map_or(self.heads.dim, |head| 2 * head.words());
+        let page_numbers = PAGE_TOKENS * 2 * self.heads.kv * head_numbers;
+        let cache = bench.unwritten_cache(pages.len(), page_numbers)?;
 
         let tokens = vec![0; longest];
         let mut lengths = vec![0; sequences];
@@ -98,8 +102,9 @@ impl AttentionCase {
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
             head_dim: heads.dim as u32,
+            cache_bits: heads.cache_bits.map_or(0, |bits| bits as u32),
         };
-        let attention = Attention {
+        let mut attention = Attention {
             qkv: store.qkv,
             tasks: bench.upload(&metadata.tasks)?,
             block_tables: bench.upload(&metadata.block_tables)?,
@@ -116,6 +121,7 @@ impl AttentionCase {
             kv_heads: store.kv_heads,
             row_heads: store.row_heads,
             head_dim: store.head_dim,
+            cache_bits: store.cache_bits,
         };
         let out = bench.unwritten(tokens * heads.query_width())?;
         let combine = Combine {
@@ -136,9 +142,23 @@ impl AttentionCase {
             query_heads: store.query_heads,
             head_dim: store.head_dim,
         };
+        let quantize = StoreQuantized::after(&store);
         bench.launch(store)?;
+        let mut results = Vec::new();
+        if let Some(quantize) = quantize {
+            // One rounding of a key can change its code. So the results so far are compared by
+            // themselves, and the later kernels get inputs that are the same everywhere.
+            let length = tokens * heads.qkv_width();
+            results = bench.read_numbers(quantize.qkv, length)?;
+            attention.qkv = bench.numbers(length, 2.0)?;
+            bench.launch(StoreQuantized {
+                qkv: attention.qkv,
+                ..quantize
+            })?;
+        }
         bench.launch(attention)?;
         bench.launch(combine)?;
-        bench.read_numbers(out, tokens * heads.query_width())
+        results.extend(bench.read_numbers(out, tokens * heads.query_width())?);
+        Ok(results)
     }
 }

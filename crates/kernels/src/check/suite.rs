@@ -23,11 +23,17 @@ const MATMUL_TOKENS: [usize; 5] = [1, 7, 13, 27, 70];
 /// What decides which programs are compiled.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Suite {
-    head_dims: Vec<usize>,
+    head_kinds: Vec<HeadKind>,
     /// The key sizes of gated delta nets.
     delta_key_dims: Vec<usize>,
     matrices: Vec<MatrixKind>,
     expert_encodings: Vec<Encoding>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct HeadKind {
+    dim: usize,
+    cache_bits: Option<Bits>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -62,13 +68,10 @@ impl Suite {
                 }
             }
         }
-        let mut head_dims: Vec<_> = config
-            .distinct_heads()
-            .iter()
-            .map(|heads| heads.dim)
-            .collect();
-        head_dims.sort_unstable();
-        head_dims.dedup();
+        let head_kinds = config.attentions().map(|attention| HeadKind {
+            dim: attention.heads.dim,
+            cache_bits: attention.heads.cache_bits,
+        });
         let mixtures = config
             .experts()
             .filter(|experts| experts_on_kernels(experts));
@@ -76,7 +79,7 @@ impl Suite {
             .flat_map(|experts| experts.first().linears())
             .map(|linear| Encoding::of(linear.modules[0].encoding, linear.inputs));
         Self {
-            head_dims,
+            head_kinds: distinct(head_kinds),
             delta_key_dims: Vec::from_iter(config.delta_heads().map(|heads| heads.key_dim)),
             matrices,
             expert_encodings: distinct(expert_encodings),
@@ -93,8 +96,11 @@ impl Suite {
         };
         // Between them, these types take every branch of the decoder of blocks.
         let blocks = |block_type, is_tall| kind(Encoding::Blocks(block_type), true, is_tall);
+        let head = |dim, cache_bits| HeadKind { dim, cache_bits };
+        let of_floats = [64, 80, 128, 256, 512].map(|dim| head(dim, None));
+        let quantized = [head(96, Some(Bits::Eight)), head(128, Some(Bits::Four))];
         Self {
-            head_dims: vec![64, 80, 128, 256, 512],
+            head_kinds: of_floats.into_iter().chain(quantized).collect(),
             delta_key_dims: vec![128],
             expert_encodings: vec![
                 Encoding::Numbers,
@@ -153,7 +159,7 @@ impl Suite {
             KernelGroup::Norm => boxed(norm_cases()),
             KernelGroup::Activation => boxed(Self::formulas().into_iter().flat_map(activate_cases)),
             KernelGroup::Attention => {
-                let mut cases = boxed(self.head_dims.iter().copied().flat_map(attention_cases));
+                let mut cases = boxed(self.head_kinds.iter().copied().flat_map(attention_cases));
                 cases.extend(boxed(
                     self.delta_key_dims.iter().copied().map(delta_net_case),
                 ));
@@ -290,9 +296,13 @@ fn activate_cases(formula: Formula) -> [ActivateCase; 2] {
     })
 }
 
-fn attention_cases(dim: usize) -> [AttentionCase; 3] {
+fn attention_cases(HeadKind { dim, cache_bits }: HeadKind) -> [AttentionCase; 3] {
+    let heads = |query, kv| Heads {
+        cache_bits,
+        ..Heads::new(query, kv, dim)
+    };
     let plain = AttentionCase {
-        heads: Heads::new(6, 2, dim),
+        heads: heads(6, 2),
         // Prompts, a decode that is split, a decode that opens a page, a mixed batch, and a chunk
         // that is split.
         steps: vec![vec![95, 3], vec![1, 1], vec![1, 1], vec![1, 20], vec![3]],
@@ -307,7 +317,7 @@ fn attention_cases(dim: usize) -> [AttentionCase; 3] {
             window: Some(70),
             soft_cap: Some(2.0),
             has_gates: true,
-            ..Heads::new(1, 1, dim)
+            ..heads(1, 1)
         },
         pairs: dim / 8,
         has_head_norms: true,
@@ -318,7 +328,7 @@ fn attention_cases(dim: usize) -> [AttentionCase; 3] {
     let of_encoder = AttentionCase {
         heads: Heads {
             is_bidirectional: true,
-            ..Heads::new(1, 1, dim)
+            ..heads(1, 1)
         },
         steps: vec![vec![37, 3]],
         pairs: 0,

@@ -4,6 +4,7 @@ use super::WARP_SIZE;
 use crate::{
     Kernel, KernelGroup, NumberType, Program, Ptr,
     numbers::{dots, weighted_sum},
+    quantized_head::QuantizedHead,
     step::{KvLayer, PAGE_TOKENS, Task},
 };
 
@@ -30,6 +31,8 @@ pub struct Attention {
     pub row_heads: u32,
     /// The head size must be a multiple of 8.
     pub head_dim: u32,
+    /// This is 0 for a cache of floats.
+    pub cache_bits: u32,
 }
 
 /// The keys and the values of one KV head at some positions, each `[positions, head_dim]`.
@@ -45,7 +48,9 @@ impl Kernel for Attention {
     }
 
     fn program(&self) -> Program {
-        Program::new::<Self>("attention", WARPS * WARP_SIZE).define("HEAD_DIM", self.head_dim)
+        Program::new::<Self>("attention", WARPS * WARP_SIZE)
+            .define("HEAD_DIM", self.head_dim)
+            .define("KV_BITS", self.cache_bits)
     }
 
     fn grid(&self) -> [u32; 3] {
@@ -86,7 +91,6 @@ impl Attention {
     }
 
     unsafe fn context(&self, numbers: NumberType, task: &Task, kv_head: usize) -> Context {
-        let dim = self.head_dim as usize;
         let kv_heads = self.kv_heads as usize;
         let first_position = task.first_page as usize * PAGE_TOKENS;
         let last_token = (task.first_query + task.queries - 1) as usize / self.group_size();
@@ -101,14 +105,34 @@ impl Attention {
                     .block_table
                     .wrapping_add((position / PAGE_TOKENS) as u32);
                 let page = self.cache.page(self.block_tables.read(entry as usize));
-                keys.extend_from_slice(page.row(head, dim));
-                values.extend_from_slice(page.row(head + kv_heads, dim));
+                self.read_head(numbers, page, head, &mut keys);
+                self.read_head(numbers, page, head + kv_heads, &mut values);
             }
         }
         Context {
             first_position,
             keys: numbers.load(&keys),
             values: numbers.load(&values),
+        }
+    }
+
+    /// Appends the channels of a page's head to `out`.
+    unsafe fn read_head(
+        &self,
+        numbers: NumberType,
+        page: Ptr<u16>,
+        head: usize,
+        out: &mut Vec<u16>,
+    ) {
+        // SAFETY: as the caller of `reference` promises.
+        unsafe {
+            match QuantizedHead::of_arguments(self.head_dim, self.cache_bits) {
+                Some(format) => {
+                    let words = page.cast::<u32>().row(head, format.words());
+                    out.extend(numbers.narrow(&format.decode(words)));
+                }
+                None => out.extend_from_slice(page.row(head, self.head_dim as usize)),
+            }
         }
     }
 

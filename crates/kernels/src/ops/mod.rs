@@ -12,6 +12,7 @@ mod matmul;
 mod rope_store;
 mod route;
 mod sample;
+mod store_quantized;
 mod sum_experts;
 
 pub use self::{
@@ -26,6 +27,7 @@ pub use self::{
     rope_store::RopeStore,
     route::{Route, SortRoutes, choose_experts},
     sample::Sample,
+    store_quantized::StoreQuantized,
     sum_experts::SumExperts,
 };
 

@@ -30,6 +30,7 @@ pub struct RopeStore {
     pub kv_heads: u32,
     pub row_heads: u32,
     pub head_dim: u32,
+    pub cache_bits: u32,
 }
 
 impl Kernel for RopeStore {
@@ -83,6 +84,10 @@ impl Kernel for RopeStore {
                 }
                 numbers.store(queries, &mut qkv[..query_width]);
 
+                if self.cache_bits != 0 {
+                    numbers.store(keys_and_values, &mut qkv[query_width..][..2 * kv_width]);
+                    continue;
+                }
                 let page = self.cache.page(row.slot / PAGE_TOKENS as u32);
                 let slot = page.row(row.slot as usize % PAGE_TOKENS, 2 * kv_width);
                 numbers.store(keys_and_values, slot);

@@ -2,7 +2,7 @@
 
 use plimsoll_units::{CacheSpec, Tokens};
 
-use super::{Linear, Norm, Vector};
+use super::{Bits, Linear, Norm, Vector};
 use crate::rope::Rope;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -82,6 +82,8 @@ pub struct Heads {
     pub has_gates: bool,
     /// Whether a token attends to the later tokens of its step too, as in an encoder.
     pub is_bidirectional: bool,
+    /// The bits that the KV cache keeps of each number, if it is quantised.
+    pub cache_bits: Option<Bits>,
 }
 
 impl Heads {
@@ -97,6 +99,7 @@ impl Heads {
             has_own_kv: true,
             has_gates: false,
             is_bidirectional: false,
+            cache_bits: None,
         }
     }
 

@@ -114,11 +114,7 @@ impl Backend for Cpu {
     }
 
     fn attend(&self, input: &AttentionInput, batch: &Batch, out: &Tensor) -> Result<()> {
-        match self.dtype {
-            Dtype::F32 => attention::attend::<f32>(self.isa, input, batch, out),
-            Dtype::F16 => attention::attend::<f16>(self.isa, input, batch, out),
-            Dtype::Bf16 => attention::attend::<bf16>(self.isa, input, batch, out),
-        }
+        attention::attend(self.isa, self.dtype, input, batch, out)
     }
 
     fn keys_and_values(&self, heads: Heads, page: &Tensor) -> Result<KeysAndValues> {
@@ -138,12 +134,14 @@ struct Buffer<E>(*mut E);
 unsafe impl<E> Sync for Buffer<E> {}
 
 impl<E: Element> Buffer<E> {
-    /// Checks all that the kernels assume of a tensor.
     fn of(tensor: &Tensor, shape: &[usize]) -> Result<Self> {
-        match shim::dense(tensor, E::KIND) {
-            Some((start, sizes)) if sizes == shape => Ok(Self(start.cast())),
-            _ => Err(unfit(tensor, format!("{:?} {shape:?}", E::KIND))),
-        }
+        Self::of_kind(tensor, E::KIND, shape)
+    }
+}
+
+impl Buffer<u32> {
+    fn of_words(tensor: &Tensor, shape: &[usize]) -> Result<Self> {
+        Self::of_kind(tensor, Kind::Int, shape)
     }
 }
 
@@ -173,6 +171,14 @@ fn unfit(tensor: &Tensor, needed: String) -> Error {
 }
 
 impl<E> Buffer<E> {
+    /// Checks all that the kernels assume of a tensor. `kind` must have the size of `E`.
+    fn of_kind(tensor: &Tensor, kind: Kind, shape: &[usize]) -> Result<Self> {
+        match shim::dense(tensor, kind) {
+            Some((start, sizes)) if sizes == shape => Ok(Self(start.cast())),
+            _ => Err(unfit(tensor, format!("{kind:?} {shape:?}"))),
+        }
+    }
+
     fn at(self, offset: usize) -> *mut E {
         self.0.wrapping_add(offset)
     }

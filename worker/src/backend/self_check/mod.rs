@@ -37,8 +37,17 @@ impl ModelShapes {
             Encoding::Blocks(block_type) => Some(*block_type),
             Encoding::Floats | Encoding::Affine(_) => None,
         };
+        // The portable backend, which is the reference, cannot read a quantised cache.
+        let of_floats = |heads| Heads {
+            cache_bits: None,
+            ..heads
+        };
         Self {
-            heads: model.distinct_heads(),
+            heads: distinct(
+                model
+                    .attentions()
+                    .map(|attention| of_floats(attention.heads)),
+            ),
             delta_heads: model.delta_heads(),
             has_affine_weights: encodings.iter().any(|own| own.scheme().is_some()),
             block_types: encodings.iter().filter_map(block_type).collect(),

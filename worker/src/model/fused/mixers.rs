@@ -3,7 +3,8 @@
 use plimsoll_kernels::{
     Ptr,
     ops::{
-        Attention, Combine, DeltaChunked, DeltaConv, DeltaNet, DeltaNorm, DeltaRecurrent, RopeStore,
+        Attention, Combine, DeltaChunked, DeltaConv, DeltaNet, DeltaNorm, DeltaRecurrent,
+        RopeStore, StoreQuantized,
     },
     sizes::MAX_RECURRENT_TOKENS,
     step::{KvLayer, Row},
@@ -35,7 +36,7 @@ impl Fused<'_> {
             workspace, shape, ..
         } = self.step;
         let heads = attention.heads;
-        let cache = slabs.layer(slot, heads, self.slab_table(slabs)?);
+        let cache = slabs.layer(slot, self.slab_table(slabs)?);
         let rows = self.rows(slot.group)?;
         self.rotate_and_store(attention, qkv, rows, cache)?;
 
@@ -58,6 +59,7 @@ impl Fused<'_> {
             kv_heads: heads.kv as u32,
             row_heads: heads.projected() as u32,
             head_dim: heads.dim as u32,
+            cache_bits: heads.cache_bits.map_or(0, |bits| bits as u32),
         };
         let (input, arrangement) = self.input_for(Some(&attention.o_proj), shape.tokens, width)?;
         let combine = Combine {
@@ -93,7 +95,7 @@ impl Fused<'_> {
         let heads = attention.heads;
         let rotary = attention.rope.map(|index| &self.rotaries[index]);
         let query_scaling = rotary.and_then(|rotary| rotary.query_scaling);
-        self.launch(RopeStore {
+        let rope = RopeStore {
             qkv: address_of(qkv),
             rows,
             cache,
@@ -114,7 +116,11 @@ impl Fused<'_> {
             kv_heads: heads.own_kv() as u32,
             row_heads: heads.projected() as u32,
             head_dim: heads.dim as u32,
-        })
+            cache_bits: heads.cache_bits.map_or(0, |bits| bits as u32),
+        };
+        let quantize = StoreQuantized::after(&rope);
+        self.launch(rope)?;
+        quantize.map_or(Ok(()), |kernel| self.launch(kernel))
     }
 
     pub(super) fn delta_net(

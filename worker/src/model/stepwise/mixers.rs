@@ -45,7 +45,7 @@ impl Stepwise<'_> {
                     heads,
                     qkv: &qkv,
                     sinks: attention.sinks.as_ref(),
-                    cache: &sequences.cache.layer(slot, heads)?,
+                    cache: &sequences.cache.layer(slot)?,
                 };
                 let batch = &sequences.batches[slot.group];
                 sequences.backend.attend(&input, batch, &attended)?;

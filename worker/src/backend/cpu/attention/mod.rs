@@ -1,27 +1,29 @@
 //! Paged attention. A page is one or more leaves of [`LANES`] tokens, so that a leaf's keys are one
 //! panel of a matmul. Pages are longer than that when the layers above run on a GPU.
 //!
-//! For each kv head, a leaf has values as `[tokens, dim]` and then keys as `[dim, tokens]`. Values
-//! come first so that, when `dim` does not fill its last vector, the load runs on into the keys
-//! and not past the leaf. Those lanes are thrown away.
+//! For each kv head, a leaf has a block: values as `[tokens, elements]`, and then keys as
+//! `[elements, tokens]`. An element is a channel, or a word of a quantised cache.
+
+mod floats;
+mod quantized;
 
 use std::{cell::RefCell, ops::Range, slice};
 
-use plimsoll_kernels::sizes::CPU_TASK_ROWS;
-use plimsoll_model::config::Heads;
+use half::{bf16, f16};
+use plimsoll_kernels::{quantized_head::QuantizedHead, sizes::CPU_TASK_ROWS};
+use plimsoll_model::{Dtype, config::Heads};
 use tch::Tensor;
 
+use self::{floats::Floats, quantized::Quantized};
 use super::{
-    Buffer,
-    blocking::PanelRange,
-    for_rows,
-    matmul::{Matmul, Output, Panels, Strided},
-    simd::{Element, Isa, LANES},
+    Buffer, for_rows,
+    matmul::Strided,
+    simd::{Isa, LANES},
     softmax::Softmax,
 };
 use crate::{
     Error, Result,
-    backend::{AttentionInput, KeysAndValues},
+    backend::{AttentionInput, KeysAndValues, cached_elements},
     batch::{Batch, Span},
     threads::parallel_for,
 };
@@ -40,31 +42,67 @@ struct Scratch {
     blocks: Vec<usize>,
 }
 
-pub fn attend<E: Element>(
+/// One layer's keys and values, in one of the forms that they can have. Each method needs blocks
+/// that are inside the cache.
+trait Cache: Sync {
+    /// The elements of one head of a token's keys, and of its values.
+    fn head_elements(&self) -> usize;
+
+    /// Writes the token at this place in its leaf, which nothing else may touch.
+    unsafe fn store(&self, block: usize, place: usize, key: &[f32], value: &[f32]);
+
+    /// Fills `scores` from the queries in `channels`, which it may change.
+    unsafe fn score(&self, operands: Operands);
+
+    /// Fills `channels` with the sums of the values, weighted by `scores`.
+    unsafe fn mix(&self, operands: Operands);
+}
+
+/// The rows of one task, and the leaves that they attend to.
+#[derive(Clone, Copy)]
+struct Operands<'a> {
+    rows: usize,
+    /// `[rows, dim]`
+    channels: Strided<f32>,
+    /// `[rows, blocks × LANES]`
+    scores: Strided<f32>,
+    blocks: &'a [usize],
+    /// The first block's leaf, counted from the start of the sequence.
+    first_leaf: usize,
+}
+
+pub fn attend(
     isa: Isa,
+    dtype: Dtype,
     input: &AttentionInput,
     batch: &Batch,
     out: &Tensor,
 ) -> Result<()> {
-    let AttentionInput {
-        heads,
-        qkv,
-        sinks,
-        cache,
-    } = *input;
-    let tokens = batch.tokens();
+    let heads = input.heads;
+    let cache = cached_elements(heads, input.cache)?;
     let pages = cache.size2()?.0 as usize;
-    let page_leaves = batch.page_size.get() / LANES;
-    let layer = Layer::<E> {
+    let shape = |head_elements| [pages, batch.page_size.get() * 2 * heads.kv * head_elements];
+    let of_floats = shape(heads.dim);
+    let cache: &dyn Cache = match (QuantizedHead::of(heads), dtype) {
+        (Some(head), _) => {
+            &Quantized::new(isa, head, Buffer::of_words(&cache, &shape(head.words()))?)
+        }
+        (None, Dtype::F32) => &Floats::<f32>::new(isa, heads.dim, Buffer::of(&cache, &of_floats)?),
+        (None, Dtype::F16) => &Floats::<f16>::new(isa, heads.dim, Buffer::of(&cache, &of_floats)?),
+        (None, Dtype::Bf16) => {
+            &Floats::<bf16>::new(isa, heads.dim, Buffer::of(&cache, &of_floats)?)
+        }
+    };
+    let tokens = batch.tokens();
+    let sinks = input.sinks.map(|sinks| Buffer::of(sinks, &[heads.query]));
+    let layer = Layer {
         isa,
         heads,
-        page_leaves,
-        channels: (0..heads.dim).step_by(LANES).collect(),
-        qkv: Buffer::of(qkv, &[tokens, heads.projected(), heads.dim])?,
-        sinks: sinks
-            .map(|sinks| Buffer::of(sinks, &[heads.query]))
-            .transpose()?,
-        cache: Buffer::of(cache, &[pages, page_leaves * LANES * 2 * heads.kv_width()])?,
+        page_leaves: batch.page_size.get() / LANES,
+        block_elements: 2 * LANES * cache.head_elements(),
+        qkv: Buffer::of(input.qkv, &[tokens, heads.projected(), heads.dim])?,
+        sinks: sinks.transpose()?,
+        cache,
         out: Buffer::of(out, &[tokens, heads.query, heads.dim])?,
     };
     let mut used_pages = batch.spans.iter().flat_map(|span| &span.pages);
@@ -104,38 +142,37 @@ pub fn attend<E: Element>(
 
 /// Views a page of one leaf.
 pub fn keys_and_values(heads: Heads, page: &Tensor) -> Result<KeysAndValues> {
-    let [kv, dim, tokens] = [heads.kv, heads.dim, LANES].map(|size| size as i64);
-    let by_head = page.f_view([kv, 2, tokens * dim])?;
-    let values = by_head.f_select(1, 0)?.f_view([kv, tokens, dim])?;
-    let keys = by_head.f_select(1, 1)?.f_view([kv, dim, tokens])?;
+    let [kv, tokens] = [heads.kv, LANES].map(|size| size as i64);
+    let by_head = cached_elements(heads, page)?.f_view([kv, 2, -1])?;
+    let values = by_head.f_select(1, 0)?.f_view([kv, tokens, -1])?;
+    let keys = by_head.f_select(1, 1)?.f_view([kv, -1, tokens])?;
     Ok(KeysAndValues {
         keys: keys.f_permute([2, 0, 1])?,
         values: values.f_transpose(0, 1)?,
     })
 }
 
-struct Layer<E> {
+/// Where each vector of a token's values begins.
+fn vector_starts(dim: usize) -> Vec<usize> {
+    (0..dim).step_by(LANES).collect()
+}
+
+struct Layer<'a> {
     isa: Isa,
     heads: Heads,
     page_leaves: usize,
-    /// Where each vector of a token's values begins.
-    channels: Vec<usize>,
+    block_elements: usize,
     qkv: Buffer<f32>,
     sinks: Option<Buffer<f32>>,
-    cache: Buffer<E>,
+    cache: &'a dyn Cache,
     out: Buffer<f32>,
 }
 
-impl<E: Element> Layer<E> {
-    /// The elements of one head's values in a leaf, and of its keys.
-    fn panel(&self) -> usize {
-        LANES * self.heads.dim
-    }
-
+impl Layer<'_> {
     fn block(&self, span: &Span, leaf: usize, head: usize) -> usize {
         let page = span.pages[leaf / self.page_leaves].0 as usize;
         let leaf_in_cache = page * self.page_leaves + leaf % self.page_leaves;
-        (leaf_in_cache * self.heads.kv + head) * 2 * self.panel()
+        (leaf_in_cache * self.heads.kv + head) * self.block_elements
     }
 
     /// `count` heads of one token's queries, keys and values, from head `first` on.
@@ -147,21 +184,15 @@ impl<E: Element> Layer<E> {
     }
 
     unsafe fn store(&self, span: &Span, row: usize) {
-        let Heads { query, kv, dim, .. } = self.heads;
+        let Heads { query, kv, .. } = self.heads;
         let position = span.start + row - span.rows.start;
         for head in 0..kv {
             let block = self.block(span, position / LANES, head);
-            let place = position % LANES;
-            // SAFETY: the block is two panels long and inside the cache.
+            // SAFETY: the block is inside the cache, and the heads are inside the row.
             unsafe {
-                let keys = self.input(row, query + head, 1);
-                let values = self.input(row, query + kv + head, 1);
-                for (channel, (&key, &value)) in keys.iter().zip(values).enumerate() {
-                    let value_at = block + place * dim + channel;
-                    let key_at = block + self.panel() + channel * LANES + place;
-                    *self.cache.at(value_at) = E::narrow(value);
-                    *self.cache.at(key_at) = E::narrow(key);
-                }
+                let key = self.input(row, query + head, 1);
+                let value = self.input(row, query + kv + head, 1);
+                self.cache.store(block, position % LANES, key, value);
             }
         }
     }
@@ -192,20 +223,15 @@ impl<E: Element> Layer<E> {
             scratch.rows.extend(scaled);
         }
 
-        let inputs = Strided::new(scratch.rows.as_mut_ptr(), dim);
-        let weights = Strided::new(scratch.scores.as_mut_ptr(), width);
-        let scores = Matmul {
-            x: inputs,
+        let mut operands = Operands {
             rows,
-            lines: Strided::new(self.cache.at(self.panel()), LANES),
-            panels: Panels::At(&scratch.blocks),
-            run: PanelRange::all(scratch.blocks.len()),
-            blocks: &[0],
-            depth: dim,
-            out: Output::new(weights, width),
+            channels: Strided::new(scratch.rows.as_mut_ptr(), dim),
+            scores: Strided::new(scratch.scores.as_mut_ptr(), width),
+            blocks: &scratch.blocks,
+            first_leaf: skipped / LANES,
         };
-        // SAFETY: the scratch was sized above, and each block's keys are `dim × LANES`.
-        unsafe { self.isa.run(scores) };
+        // SAFETY: the scratch was sized above.
+        unsafe { self.cache.score(operands) };
         let score_rows = scratch.scores.chunks_exact_mut(width).take(rows);
         for (row, scores) in score_rows.enumerate() {
             let position = start + row / group;
@@ -221,18 +247,9 @@ impl<E: Element> Layer<E> {
             // SAFETY: softmax has no preconditions.
             unsafe { self.isa.run(softmax) };
         }
-        let mixed = Matmul {
-            x: Strided::new(scratch.scores.as_mut_ptr(), width),
-            rows,
-            lines: Strided::new(self.cache.at(0), dim),
-            panels: Panels::At(&self.channels),
-            run: PanelRange::all(self.channels.len()),
-            blocks: &scratch.blocks,
-            depth: LANES,
-            out: Output::new(inputs, dim),
-        };
-        // SAFETY: as above; a load that passes a block's values ends inside its keys.
-        unsafe { self.isa.run(mixed) };
+        operands.scores.start = scratch.scores.as_mut_ptr();
+        // SAFETY: as above.
+        unsafe { self.cache.mix(operands) };
         for (token, result) in tokens.zip(scratch.rows.chunks_exact(group * dim)) {
             let offset = token * self.heads.query_width() + head * group * dim;
             let out = self.out.at(offset);
