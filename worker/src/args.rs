@@ -5,13 +5,14 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use plimsoll_net::{ConnectionOptions, TlsOptions};
 use plimsoll_plan::{
-    device::DeviceChoice,
+    device::{DeviceChoice, WorkerDevices},
     options::{EngineOptions, ModelOptions, duration},
 };
 use plimsoll_telemetry::LogOptions;
 use plimsoll_worker::kernel_check::CheckKernels;
 
-/// Runs one model on one device for Plimsoll schedulers. `plimsoll serve` starts these for you.
+/// Runs one model on one device, or split over several GPUs, for Plimsoll schedulers.
+/// `plimsoll serve` starts these for you.
 ///
 /// Once it is ready, it prints the address that it listens on.
 #[derive(Parser)]
@@ -30,9 +31,10 @@ pub struct Args {
     )]
     pub listen: String,
 
-    /// auto, cpu, cuda:N, or a simulated card such as sim:4GiB or sim:4GiB@7.5
+    /// auto, cpu, cuda:N, or a simulated card such as sim:4GiB or sim:4GiB@7.5. cuda:0+cuda:1 splits
+    /// the model over two cards
     #[arg(long, env = "PLIMSOLL_DEVICE", default_value = "auto")]
-    pub device: DeviceChoice,
+    pub device: WorkerDevices,
 
     /// Take only schedulers that have the same secret. Set the variable: other users can see a flag
     #[arg(
@@ -85,7 +87,7 @@ pub enum Command {
     /// Check that these devices exist, and print them with `auto` spelled out
     Devices {
         #[arg(default_value = "auto")]
-        devices: Vec<DeviceChoice>,
+        devices: Vec<WorkerDevices>,
     },
     /// Compare every CUDA kernel with the CPU, and do nothing else
     CheckKernels(CheckKernels),

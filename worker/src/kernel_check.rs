@@ -17,7 +17,7 @@ use clap::Args;
 use plimsoll_kernels::{Gpu, KernelGroup, KernelGroups, KernelVariant, NumberType, check::Suite};
 use plimsoll_model::ResolvedModel;
 use plimsoll_plan::{
-    BackendKind, KernelFailures, MatrixKernel, MatrixUse, Processor, Target,
+    BackendKind, KernelFailures, MatrixKernel, MatrixUse, Target,
     device::{DeviceChoice, SimKernels},
     experts_kernel, matrix_kernel,
 };
@@ -104,39 +104,50 @@ pub fn find_failures(
     target: &Target,
 ) -> Result<KernelFailures> {
     let mut failed = KernelGroups::default();
-    let Processor::Card(capability) = target.processor else {
-        return Ok(KernelFailures::Groups(failed));
-    };
     let Some(numbers) = NumberType::of(target.dtype) else {
         return Ok(KernelFailures::Groups(failed));
     };
     if target.backend != BackendKind::Cuda {
         return Ok(KernelFailures::Groups(failed));
     }
-    let variant = KernelVariant::native(numbers, capability);
-    let gpu = match device.kernels()?.gpu(variant) {
-        Ok(gpu) => gpu,
-        Err(error) => {
-            tracing::warn!(
-                "THE CUDA KERNELS CANNOT BE USED: {error:#}. Falling back to the portable \
-                 backend, which is much slower."
-            );
-            return Ok(KernelFailures::All);
-        }
-    };
     let suite = Suite::for_model(
         model,
         |linear| matrix_kernel(linear, MatrixUse::Matmul, target) == MatrixKernel::Cuda,
         |experts| experts_kernel(experts, target) == MatrixKernel::Cuda,
     );
-    if device.skips_self_check {
-        return Ok(KernelFailures::Groups(failed));
+    for ordinal in 0..device.count() {
+        let kernels = device.kernels(ordinal)?;
+        let gpu = match kernels.gpu(KernelVariant::native(numbers, kernels.capability)) {
+            Ok(gpu) => gpu,
+            Err(error) => {
+                tracing::warn!(
+                    "THE CUDA KERNELS CANNOT BE USED: {error:#}. Falling back to the portable \
+                     backend, which is much slower."
+                );
+                return Ok(KernelFailures::All);
+            }
+        };
+        if !device.skips_self_check {
+            let in_use =
+                KernelGroup::all().filter(|&group| target.runs(group) && !failed.contains(group));
+            let unchecked = in_use.collect();
+            check_gpu(device, ordinal, &*gpu, &suite, unchecked, &mut failed);
+        }
     }
-    let mut unchecked: Vec<_> = KernelGroup::all()
-        .filter(|&group| target.runs(group))
-        .collect();
+    Ok(KernelFailures::Groups(failed))
+}
+
+/// Adds the groups that fail on one GPU to `failed`.
+fn check_gpu(
+    device: &Device,
+    ordinal: usize,
+    gpu: &dyn Gpu,
+    suite: &Suite,
+    mut unchecked: Vec<KernelGroup>,
+    failed: &mut KernelGroups,
+) {
     while !unchecked.is_empty() {
-        let failure = first_failure(device, &*gpu, &suite, &unchecked);
+        let failure = first_failure(device, ordinal, gpu, suite, &unchecked);
         let Some((index, problem)) = failure else {
             break;
         };
@@ -150,19 +161,19 @@ pub fn find_failures(
         failed.insert(group);
         unchecked.drain(..=index);
     }
-    Ok(KernelFailures::Groups(failed))
 }
 
 /// Returns the index in `groups` of the first group that fails, and the reason. The check runs in a
 /// child process if it can, and otherwise on `gpu` in this one.
 fn first_failure(
     device: &Device,
+    ordinal: usize,
     gpu: &dyn Gpu,
     suite: &Suite,
     groups: &[KernelGroup],
 ) -> Option<(usize, String)> {
     if let Some(program) = &device.self_check_program {
-        match first_failure_in_child(program, device, suite, gpu.numbers(), groups) {
+        match first_failure_in_child(program, device, ordinal, suite, gpu.numbers(), groups) {
             Ok(failure) => return failure,
             Err(error) => {
                 tracing::warn!(
@@ -184,15 +195,15 @@ fn first_failure(
 fn first_failure_in_child(
     program: &Path,
     device: &Device,
+    ordinal: usize,
     suite: &Suite,
     numbers: NumberType,
     groups: &[KernelGroup],
 ) -> Result<Option<(usize, String)>> {
-    // The child inherits an environment in which this worker's GPU is the only one.
-    let name = if let DeviceChoice::Cuda(_) = device.name {
-        DeviceChoice::Cuda(0)
-    } else {
-        device.name
+    // The child inherits an environment that shows only this worker's GPUs.
+    let name = match device.name.all()[ordinal] {
+        DeviceChoice::Cuda(_) => DeviceChoice::Cuda(ordinal),
+        simulated => simulated,
     };
     let group_names = KernelGroups::from_iter(groups.iter().copied()).to_string();
     let order: Order = (suite.clone(), numbers, group_names);

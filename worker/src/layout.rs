@@ -13,6 +13,15 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Given the main device's layout, this is that of another of the worker's devices.
+    pub(crate) fn on_device(self, index: usize) -> Self {
+        let device = match self.device {
+            Device::Cuda(_) => Device::Cuda(index),
+            only => only,
+        };
+        Self { device, ..self }
+    }
+
     pub(crate) fn uniform(device: Device, dtype: Dtype) -> Self {
         Self {
             device,

@@ -72,7 +72,7 @@ fn run(args: Args) -> Result<()> {
 }
 
 fn open_device(args: &Args) -> Result<Device> {
-    let mut device = Device::open(args.device, &args.engine)?;
+    let mut device = Device::open(args.device.clone(), &args.engine)?;
     // This name still leads to the running program after an upgrade has replaced its file.
     device.self_check_program = Some("/proc/self/exe".into());
     Ok(device)
@@ -174,7 +174,7 @@ async fn fetch_config(
 ) -> Result<PathBuf> {
     match source.fetch_config().await {
         Err(ModelError::NoChoice(mut choices)) => {
-            judge_choices(&mut choices, device.processor, device.memory()?, options);
+            judge_choices(&mut choices, device.processor, &device.memories()?, options);
             bail!("{choices}")
         }
         fetched => Ok(fetched?),

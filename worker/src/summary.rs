@@ -41,6 +41,18 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         plan.memory.limit,
         runner.plan
     );
+    if runner.device.count() > 1 {
+        let gpus = runner
+            .device
+            .name
+            .all()
+            .iter()
+            .zip(plan.placement.layers_per_device());
+        let parts: Vec<_> = gpus
+            .map(|(gpu, layers)| format!("{layers} on {gpu}"))
+            .collect();
+        tracing::info!("the model's layers are split: {}", parts.join(", "));
+    }
     if runner.device.is_card() {
         let weights = match model.per_layer_embeddings {
             Some(_) => "per-layer embeddings and offload",

@@ -152,7 +152,7 @@ impl CacheGroups {
             is_bidirectional: false,
         };
         let stage = StageSlots {
-            device: StageDevice::Main,
+            device: StageDevice::MAIN,
             slots: vec![CacheSlot::default()],
         };
         Self {
@@ -250,13 +250,13 @@ impl CacheGroups {
         stages.map(StageSlots::cells_per_page).sum()
     }
 
-    /// The same groups with fewer layers: at most `depth` on the main device, and none elsewhere.
+    /// The same groups with fewer layers: none on the host, and at most `depth` on any other device.
     #[must_use]
     pub fn shortened(&self, depth: usize) -> Self {
         let mut shortened = self.clone();
         for stage in &mut shortened.stages {
             match stage.device {
-                StageDevice::Main => stage.slots.truncate(depth),
+                StageDevice::Own(_) => stage.slots.truncate(depth),
                 StageDevice::Host => stage.slots.clear(),
             }
         }

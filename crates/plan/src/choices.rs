@@ -9,10 +9,13 @@ use crate::{DeviceMemory, Planner, Processor, Target, options::PlanOptions};
 pub fn judge_choices(
     choices: &mut Choices,
     processor: Processor,
-    memory: DeviceMemory,
+    devices: &[DeviceMemory],
     options: &PlanOptions,
 ) {
     let Some((spec, sample_size)) = &choices.sample else {
+        return;
+    };
+    let Some(memory) = devices.iter().copied().reduce(DeviceMemory::with) else {
         return;
     };
     let model = ResolvedModel::from_config(spec.clone());

@@ -4,7 +4,10 @@ use std::{fmt, str::FromStr};
 
 use plimsoll_kernels::{Capability, Card, KernelGroup};
 
-/// The device that a worker is asked to use.
+/// The most GPUs that one model may be split over.
+pub const MAX_SPLIT: usize = 16;
+
+/// One device, as `--device` names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DeviceChoice {
     /// A card if there is one, or else the CPU.
@@ -65,6 +68,64 @@ impl fmt::Display for DeviceChoice {
                 }
             }
         }
+    }
+}
+
+/// The devices of one worker: a single one, or GPUs over which it splits its model. The first is
+/// its main device.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WorkerDevices(Vec<DeviceChoice>);
+
+impl WorkerDevices {
+    pub fn new(devices: Vec<DeviceChoice>) -> Result<Self, String> {
+        if devices.is_empty() || devices.len() > MAX_SPLIT {
+            return Err(format!("a worker can have from 1 to {MAX_SPLIT} devices"));
+        }
+        for (index, device) in devices.iter().enumerate().skip(1) {
+            match (devices[0], device) {
+                (_, DeviceChoice::Cuda(_)) if devices[..index].contains(device) => {
+                    return Err(format!("{device} is named twice for one worker"));
+                }
+                (DeviceChoice::Cuda(_), DeviceChoice::Cuda(_))
+                | (DeviceChoice::Sim(_), DeviceChoice::Sim(_)) => {}
+                (first, _) => {
+                    return Err(format!(
+                        "a model cannot be split over {first} and {device}; join cards, as in \
+                         cuda:0+cuda:1, or simulated cards"
+                    ));
+                }
+            }
+        }
+        Ok(Self(devices))
+    }
+
+    pub fn main(&self) -> DeviceChoice {
+        self.0[0]
+    }
+
+    pub fn all(&self) -> &[DeviceChoice] {
+        &self.0
+    }
+}
+
+impl From<DeviceChoice> for WorkerDevices {
+    fn from(device: DeviceChoice) -> Self {
+        Self(vec![device])
+    }
+}
+
+impl FromStr for WorkerDevices {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::new(text.split('+').map(str::parse).collect::<Result<_, _>>()?)
+    }
+}
+
+impl fmt::Display for WorkerDevices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.0.iter().map(DeviceChoice::to_string).collect();
+        f.write_str(&names.join("+"))
     }
 }
 
@@ -163,6 +224,25 @@ mod tests {
             let device: DeviceChoice = text.parse().unwrap();
             assert_eq!(device.to_string(), shown);
             assert_eq!(shown.parse(), Ok(device));
+        }
+    }
+
+    #[test]
+    fn only_cards_of_one_kind_can_be_joined() {
+        let shown = |text: &str| {
+            text.parse()
+                .map(|devices: WorkerDevices| devices.to_string())
+        };
+        assert_eq!(shown("CUDA:1 + cuda").unwrap(), "cuda:1+cuda:0");
+        assert_eq!(shown("sim:2GiB+sim:2GiB").unwrap(), "sim:2GiB+sim:2GiB");
+        for text in [
+            "cuda:0+",
+            "cuda+cuda:0",
+            "cuda:0+cpu",
+            "auto+auto",
+            "sim:1GiB+cuda:0",
+        ] {
+            assert!(shown(text).is_err(), "{text}");
         }
     }
 

@@ -4,7 +4,8 @@ use plimsoll_units::{Bytes, Pages};
 
 use crate::{
     CacheGroups, Placement, Planner, StageDevice, StepLimits, peaks,
-    plan::{LEAST_GRAMMAR_MEMORY, LEAST_MARGIN},
+    plan::LEAST_GRAMMAR_MEMORY,
+    share::LEAST_MARGIN,
     weights::{self, WeightSizes},
 };
 

@@ -18,6 +18,8 @@ mod placement;
 mod plan;
 mod planner;
 mod reads;
+mod share;
+mod split;
 mod steps;
 mod target;
 mod ways;
@@ -37,6 +39,8 @@ pub use self::{
     plan::{Allowance, MemoryPlan, kv_bytes_per_sequence, kv_bytes_per_token, state_bytes},
     planner::{Measurements, Planner},
     reads::reads_per_token,
+    share::DeviceShare,
+    split::{OtherGpu, split_layers},
     steps::StepLimits,
     target::{BackendKind, CUDA_CONTEXT, DeviceMemory, KernelFailures, Processor, Target},
     ways::{DoesNotFit, Way},

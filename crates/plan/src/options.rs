@@ -229,7 +229,8 @@ pub struct EngineOptions {
     #[arg(long, env = "PLIMSOLL_SIM_FAULT", value_name = "crash:ID|hang:ID")]
     pub sim_fault: Option<SimFault>,
 
-    /// On a simulated card, another process holds the size written in this file, which may change
+    /// On a simulated card, another process holds the size written in this file, which may change.
+    /// 1GiB+2GiB gives each card of a split model its own
     #[arg(long, env = "PLIMSOLL_SIM_NEIGHBOUR", value_name = "FILE")]
     pub sim_neighbour: Option<String>,
 

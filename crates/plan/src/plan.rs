@@ -1,5 +1,5 @@
 //! The memory plan: overhead + weights + workspace + KV cache + spare + graphs + rounding + margin
-//! ≤ limit.
+//! ≤ limit, on each of a worker's devices.
 
 use std::fmt;
 
@@ -11,20 +11,14 @@ use plimsoll_model::{
 use plimsoll_units::{Bytes, CacheCost, CacheSpec, PageSize, Pages, Tokens};
 
 use crate::{
-    CacheGroups, DeviceMemory, F32, HostPlan, Placement, Planner, StageDevice, StepLimits, buffers,
+    CacheGroups, DeviceMemory, DeviceShare, F32, HostPlan, Placement, Planner, StepLimits, buffers,
     cache_groups::cached_head_bytes,
     needs_libtorch,
     steps::{PlannedStep, steps},
-    weights::{self, WeightSizes},
 };
 
 /// A model that has no room for this much context does not fit.
 const LEAST_CONTEXT: Tokens = Tokens(256);
-/// libtorch reserves a GPU's memory 20 MiB at a time, and keeps small tensors in a pool of their
-/// own.
-const ALLOCATOR_ROUNDING: Bytes = Bytes::mib(40);
-/// The margin is left free for fragmentation, and for kernels that the driver loads late.
-pub(crate) const LEAST_MARGIN: Bytes = Bytes::mib(64);
 /// Where grammars share memory with the KV cache, they get this much of the margin, so that they
 /// never keep a model from fitting.
 pub(crate) const LEAST_GRAMMAR_MEMORY: Bytes = Bytes::mib(32);
@@ -47,11 +41,13 @@ pub struct Allowance {
     pub pages: Pages,
 }
 
-/// How a worker divides its memory.
+/// How a worker divides its memory. If it has several GPUs, each size is their sum.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MemoryPlan {
     pub memory: DeviceMemory,
     pub placement: Placement,
+    /// What each device holds, from the main one on.
+    pub shares: Vec<DeviceShare>,
     pub weights: Bytes,
     /// The allocator's rounding, and the block tables of a step that libtorch runs.
     pub rounding: Bytes,
@@ -92,12 +88,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// The best plan for this placement, if even the leanest one fits.
     pub(crate) fn fitting(planner: &Planner, placement: &Placement) -> Option<Self> {
-        let Planner {
-            model,
-            target,
-            memory,
-            ..
-        } = *planner;
+        let Planner { model, target, .. } = *planner;
         let mut plan = Self::leanest(planner, placement);
         if !plan.fits() {
             return None;
@@ -107,7 +98,7 @@ impl MemoryPlan {
         }
         let wanted = target.wanted_context(model);
         // The context is a promise, so it rests only on what is free now.
-        plan.grow(planner, wanted, memory.free());
+        plan.grow(planner, wanted, &plan.free());
         if let Some(tokens) = target.kv_cache {
             let asked = plan.cache_cost.pages_holding(tokens);
             plan.pages = asked.min(plan.addressable_pages());
@@ -121,11 +112,11 @@ impl MemoryPlan {
         let mut plan = Self::leanest(planner, placement);
         plan.grammars = promise.grammars;
         plan.pages = promise.least_pages(planner.model);
-        let ever_free = planner.memory.ever_free();
-        if plan.most_pages(ever_free) < plan.pages || plan.host_needed() > plan.host_available() {
+        let ever_free = plan.ever_free();
+        if plan.most_pages(&ever_free) < plan.pages || plan.host_needed() > plan.host_available() {
             return None;
         }
-        plan.grow(planner, promise.max_context, ever_free);
+        plan.grow(planner, promise.max_context, &ever_free);
         if planner.target.kv_cache.is_some() {
             plan.pages = plan.pages.min(promise.pages);
         }
@@ -134,16 +125,16 @@ impl MemoryPlan {
 
     /// Takes a leanest plan, which fits, to the longest context up to `wanted` that `free` holds,
     /// and to the step and the KV cache that the device could ever hold beside that.
-    fn grow(&mut self, planner: &Planner, wanted: Tokens, free: Bytes) {
+    fn grow(&mut self, planner: &Planner, wanted: Tokens, free: &[Bytes]) {
         let least_pages = self.pages;
         let wanted_pages = self.cache_cost.pages_for(wanted);
-        let affordable = |plan: &Self, free| {
+        let affordable = |plan: &Self, free: &[Bytes]| {
             plan.comfortable_pages(free)
                 .min(wanted_pages)
                 .max(least_pages)
         };
 
-        let ever_free = planner.memory.ever_free();
+        let ever_free = &self.ever_free();
         self.steps = steps(planner, &self.placement);
         let largest_step = self.choose_step(ever_free, affordable(self, ever_free));
         self.steps.drain(..largest_step);
@@ -169,6 +160,7 @@ impl MemoryPlan {
         self.steps[0].limits
     }
 
+    /// Each device has a workspace of this size.
     pub fn workspace(&self) -> Bytes {
         self.steps[0].workspace
     }
@@ -182,13 +174,26 @@ impl MemoryPlan {
         self.cache_cost.tokens_in(self.pages)
     }
 
-    /// The unused part of the KV cache's last slab. Without slabs, it is one cell of each page,
-    /// which exists twice during a resize.
+    /// What the KV cache may take beyond its pages.
     pub fn spare(&self) -> Bytes {
-        match self.slab_pages {
-            Some(slab) => self.page_bytes * slab.0,
-            None => Bytes(self.kv_cache().0 / self.cells_per_page()),
-        }
+        self.sum(|share| share.spare(self.pages, self.slab_pages))
+    }
+
+    /// What tensors could take of each device when the plan was made.
+    pub fn free(&self) -> Vec<Bytes> {
+        self.shares
+            .iter()
+            .map(|share| share.memory.free())
+            .collect()
+    }
+
+    fn ever_free(&self) -> Vec<Bytes> {
+        let shares = self.shares.iter();
+        shares.map(|share| share.memory.ever_free()).collect()
+    }
+
+    fn sum(&self, size_of: impl Fn(&DeviceShare) -> Bytes) -> Bytes {
+        self.shares.iter().map(size_of).sum()
     }
 
     /// The leanest step that holds this many tokens, and is no larger than `allowed`.
@@ -202,9 +207,19 @@ impl MemoryPlan {
 
     /// All the parts together, or the peak of loading if that is higher.
     pub fn total(&self) -> Bytes {
-        let running = self.fixed() + self.workspace() + self.kv_cache() + self.spare();
-        let whole_margin = self.margin + self.if_on_cpu(self.grammars.min(LEAST_GRAMMAR_MEMORY));
-        self.memory.overhead + running.max(self.loading + whole_margin)
+        self.sum(|share| self.total_of(share))
+    }
+
+    fn total_of(&self, share: &DeviceShare) -> Bytes {
+        let cache = share.page_bytes * self.pages.0 + share.spare(self.pages, self.slab_pages);
+        let running = self.fixed(share) + self.workspace() + cache;
+        let whole_margin = share.margin + self.if_on_cpu(self.grammars.min(LEAST_GRAMMAR_MEMORY));
+        share.memory.overhead + running.max(share.loading + whole_margin)
+    }
+
+    /// What the devices lack for this plan.
+    pub(crate) fn missing(&self) -> Bytes {
+        self.sum(|share| self.total_of(share).saturating_sub(share.memory.available))
     }
 
     pub fn offloaded_layers(&self) -> usize {
@@ -252,19 +267,19 @@ impl MemoryPlan {
 
     /// The most that the worker will use.
     pub fn peak(&self) -> Bytes {
-        self.total().min(self.memory.limit)
+        self.sum(|share| self.total_of(share).min(share.memory.limit))
     }
 
     /// The longest context that `--context` could ask of this memory, at the price of the shortest
     /// steps.
     pub fn longest_possible(&self) -> Tokens {
-        let pages = self.most_pages(self.memory.free());
+        let pages = self.most_pages(&self.free());
         self.cache_cost.longest_sequence(pages)
     }
 
     /// The most that `--kv-cache-tokens` could ask of this memory.
     pub(crate) fn largest_possible_cache(&self) -> Tokens {
-        let pages = self.most_pages(self.memory.free());
+        let pages = self.most_pages(&self.free());
         self.cache_cost.tokens_in(pages)
     }
 
@@ -278,9 +293,9 @@ impl MemoryPlan {
         (self.pages.0 / pages_each.0).min(self.step().sequences)
     }
 
-    /// The step and the cache that fit when only `free` can be had beyond the overhead.
-    /// They are the planned ones unless another process has taken memory.
-    pub fn allowance(&self, free: Bytes) -> Allowance {
+    /// The step and the cache that fit when only `free` can be had of each device, beyond its
+    /// overhead. They are the planned ones unless another process has taken memory.
+    pub fn allowance(&self, free: &[Bytes]) -> Allowance {
         let promised = self.cache_cost.pages_for(self.max_context);
         let kept = if self.most_pages(free) >= promised {
             promised
@@ -304,7 +319,7 @@ impl MemoryPlan {
             ("overhead", self.memory.overhead),
             ("weights", self.weights),
             ("KV cache", self.kv_cache()),
-            ("workspace", self.workspace()),
+            ("workspace", self.workspace() * self.shares.len()),
             ("images", self.if_on_cpu(self.images)),
             ("grammars", self.if_on_cpu(self.grammars)),
             ("spare", self.spare()),
@@ -327,12 +342,6 @@ impl MemoryPlan {
             ..
         } = *planner;
         let page_size = PageSize::DEFAULT;
-        let sizes = WeightSizes {
-            model,
-            target,
-            device: StageDevice::Main,
-        };
-        let weights = sizes.held(placement);
         let context = target.context_or(LEAST_CONTEXT, model);
         let mut steps = steps(planner, placement);
         let largest_step = steps[0].limits;
@@ -343,37 +352,38 @@ impl MemoryPlan {
             Some(tokens) => cache_cost.pages_holding(tokens),
             None => cache_cost.pages_for(context),
         };
-        let cell_bytes = target.dtype.size() * cache_groups.cell_numbers();
-        let page_bytes = cell_bytes * cache_groups.cells_per_page(StageDevice::Main);
-        let pages_in_largest_slab = (LARGEST_SLAB.0 / page_bytes.0).clamp(1, MOST_SLAB_PAGES);
-        let slab_pages = Pages(1 << pages_in_largest_slab.ilog2());
-
         let block_tables = if needs_libtorch(model, target) {
             let longest_table = page_size.pages_for(target.wanted_context(model));
             Bytes(4) * longest_table.0 * largest_step.sequences * cache_groups.num_groups()
         } else {
             Bytes(0)
         };
-        let rounding = if target.on_gpu() {
-            ALLOCATOR_ROUNDING + block_tables
-        } else {
-            Bytes(0)
-        };
-        let margin = LEAST_MARGIN + weights / 100;
+        let share_of =
+            |index| DeviceShare::new(planner, placement, &cache_groups, index, block_tables);
+        let shares: Vec<_> = (0..placement.num_devices()).map(share_of).collect();
+        let sum = |size_of: fn(&DeviceShare) -> Bytes| shares.iter().map(size_of).sum();
+        let page_sizes = shares.iter().map(|share| share.page_bytes.0);
+        let pages_in_largest_slab = LARGEST_SLAB.0 / page_sizes.max().unwrap_or(1);
+        let slab_pages = Pages(1 << pages_in_largest_slab.clamp(1, MOST_SLAB_PAGES).ilog2());
+
         let grammars = match model.pooler {
             Some(_) => Bytes(0),
             None => LEAST_GRAMMAR_MEMORY,
         };
-        let grammars_on_device = if target.on_gpu() { Bytes(0) } else { grammars };
         let host_budget = target.host_budget(memory);
         Self {
-            memory,
+            memory: planner
+                .other_gpus
+                .iter()
+                .fold(memory, |all, gpu| all.with(gpu.memory)),
             placement: placement.clone(),
-            weights,
-            rounding,
-            margin: margin.saturating_sub(grammars_on_device),
+            weights: sum(|share| share.weights),
+            rounding: sum(|share| share.rounding),
+            margin: sum(|share| share.margin),
+            loading: sum(|share| share.loading),
+            page_bytes: sum(|share| share.page_bytes),
+            shares,
             page_size,
-            page_bytes,
             slab_pages: target.runs(KernelGroup::Attention).then_some(slab_pages),
             graphs: buffers::graph_memory(planner, placement, largest_step),
             host: HostPlan::new(planner, placement, largest_step, &cache_groups),
@@ -382,7 +392,6 @@ impl MemoryPlan {
             cache_cost,
             max_context: context,
             steps: steps.split_off(steps.len() - 1),
-            loading: weights + weights::staging(model, target),
             images: target.images(model, memory),
             grammars,
             token_trie: TRIE_BYTES_PER_TOKEN * model.num_logits(),
@@ -390,10 +399,6 @@ impl MemoryPlan {
             has_host_flag: target.host_memory == Some(host_budget),
             on_gpu: target.on_gpu(),
         }
-    }
-
-    fn cells_per_page(&self) -> u64 {
-        self.cache_groups.cells_per_page(StageDevice::Main) as u64
     }
 
     fn addressable_pages(&self) -> Pages {
@@ -405,12 +410,18 @@ impl MemoryPlan {
     }
 
     fn fits(&self) -> bool {
-        self.total() <= self.memory.available && self.host_needed() <= self.host_available()
+        self.missing() == Bytes(0) && self.host_needed() <= self.host_available()
     }
 
-    fn fixed(&self) -> Bytes {
+    fn fixed(&self, share: &DeviceShare) -> Bytes {
         let for_requests = self.if_on_cpu(self.images + self.grammars);
-        self.weights + self.graphs + self.rounding + self.margin + for_requests
+        share.weights + self.graphs + share.rounding + share.margin + for_requests
+    }
+
+    /// Each device's share, and what it leaves of `free` for the workspace and the KV cache.
+    fn rooms(&self, free: &[Bytes]) -> impl Iterator<Item = (&DeviceShare, Bytes)> {
+        let shares = self.shares.iter().zip(free);
+        shares.map(|(share, free)| (share, free.saturating_sub(self.fixed(share))))
     }
 
     /// What the host has for offloaded layers and grammars.
@@ -444,16 +455,11 @@ impl MemoryPlan {
         wanted.min(MOST_GRAMMAR_MEMORY).min(self.host_available())
     }
 
-    fn pages_in(&self, free: Bytes, workspace: Bytes) -> Pages {
-        let left = free.saturating_sub(self.fixed() + workspace);
-        let pages = match self.slab_pages {
-            Some(_) => left.saturating_sub(self.spare()).0 / self.page_bytes.0,
-            None => {
-                let spare_per_page = self.page_bytes.0 / self.cells_per_page();
-                left.0 / (self.page_bytes.0 + spare_per_page)
-            }
-        };
-        let pages = Pages(pages as usize);
+    fn pages_in(&self, free: &[Bytes], workspace: Bytes) -> Pages {
+        let on_each = self
+            .rooms(free)
+            .map(|(share, room)| share.pages_in(room.saturating_sub(workspace), self.slab_pages));
+        let pages = on_each.min().unwrap_or_default();
         match &self.host {
             Some(host) => host.pages_in(self.host_memory()).min(pages),
             None => pages,
@@ -461,21 +467,21 @@ impl MemoryPlan {
     }
 
     /// The pages that fit beside the leanest step.
-    fn most_pages(&self, free: Bytes) -> Pages {
+    fn most_pages(&self, free: &[Bytes]) -> Pages {
         self.pages_in(free, self.steps[self.steps.len() - 1].workspace)
     }
 
     /// Unless a context is asked for, a tenth of the pages is given up for longer steps.
-    fn comfortable_pages(&self, free: Bytes) -> Pages {
+    fn comfortable_pages(&self, free: &[Bytes]) -> Pages {
         Pages((self.most_pages(free) * 9).0 / 10)
     }
 
     /// The longest step that leaves room for `pages`, and takes at most a third of what the weights
     /// leave.
-    fn choose_step(&self, free: Bytes, pages: Pages) -> usize {
+    fn choose_step(&self, free: &[Bytes], pages: Pages) -> usize {
         let suits = |&PlannedStep { workspace, .. }: &PlannedStep| {
             self.pages_in(free, workspace) >= pages
-                && workspace * 3 <= free.saturating_sub(self.fixed())
+                && self.rooms(free).all(|(_, room)| workspace * 3 <= room)
         };
         self.steps
             .iter()

@@ -3,7 +3,7 @@
 use plimsoll_model::ResolvedModel;
 use plimsoll_units::{Bytes, Tokens};
 
-use crate::{DeviceMemory, DoesNotFit, MemoryPlan, Placement, Target, options::Offload};
+use crate::{DeviceMemory, DoesNotFit, MemoryPlan, OtherGpu, Placement, Target, options::Offload};
 
 /// What the start-up probe found on a GPU. A plan on paper has the default, which is nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,24 +21,35 @@ pub struct Measurements {
 pub struct Planner<'a> {
     pub model: &'a ResolvedModel,
     pub target: &'a Target,
+    /// The main device's memory.
     pub memory: DeviceMemory,
+    /// There are other GPUs only if the model is split.
+    pub other_gpus: &'a [OtherGpu],
     pub measured: Measurements,
 }
 
 impl<'a> Planner<'a> {
-    /// A planner for which nothing has been measured yet.
+    /// A planner for one device, on which nothing has been measured yet.
     pub fn new(model: &'a ResolvedModel, target: &'a Target, memory: DeviceMemory) -> Self {
         Self {
             model,
             target,
             memory,
+            other_gpus: &[],
             measured: Measurements::default(),
         }
     }
 
     /// The placement that offloads nothing.
     pub fn whole(&self) -> Placement {
-        Placement::whole(self.model.layers.len())
+        let on_others: Vec<_> = self.other_gpus.iter().map(|gpu| gpu.layers).collect();
+        Placement::split(self.model.layers.len(), &on_others)
+    }
+
+    /// The memory of each device, from the main one on.
+    pub(crate) fn memories(&self) -> Vec<DeviceMemory> {
+        let others = self.other_gpus.iter().map(|gpu| gpu.memory);
+        [self.memory].into_iter().chain(others).collect()
     }
 
     /// The placement for the longest context. It offloads as little as that takes, if `--offload`
@@ -55,7 +66,7 @@ impl<'a> Planner<'a> {
             return self.whole();
         }
         let wanted = self.target.wanted_context(self.model);
-        let levels = Placement::levels(self.model);
+        let levels = self.whole().levels(self.model);
         let mut best = None;
         let mut longest = Tokens(0);
         for placement in &levels {

@@ -17,7 +17,7 @@ pub fn reads_per_token(
     context: Tokens,
 ) -> Bytes {
     let own_target = match device {
-        StageDevice::Main => target.clone(),
+        StageDevice::Own(_) => target.clone(),
         StageDevice::Host => target.host(),
     };
     let weights = WeightSizes {

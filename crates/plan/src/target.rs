@@ -61,6 +61,17 @@ impl DeviceMemory {
         }
     }
 
+    /// Two GPUs of one host, taken as one.
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self {
+            limit: self.limit + other.limit,
+            available: self.available + other.available,
+            overhead: self.overhead + other.overhead,
+            least_overhead: self.least_overhead + other.least_overhead,
+            host: self.host,
+        }
+    }
+
     /// What tensors can take now.
     pub fn free(&self) -> Bytes {
         self.available.saturating_sub(self.overhead)
@@ -269,7 +280,7 @@ impl Target {
         self.backend == BackendKind::Cuda && !self.disabled_kernels.contains(group)
     }
 
-    /// A graph holds only our own kernels, so all of a decode step must be theirs.
+    /// A graph holds only our own kernels, so all of a decode step must be theirs, on one GPU.
     pub fn uses_graphs(&self, model: &ResolvedModel, placement: &Placement) -> bool {
         let groups = [
             KernelGroup::Graphs,
@@ -279,6 +290,7 @@ impl Target {
         groups.into_iter().all(|group| self.runs(group))
             && model.pooler.is_none()
             && placement.offloaded_layers() == 0
+            && placement.num_devices() == 1
             && !needs_libtorch(model, self)
     }
 

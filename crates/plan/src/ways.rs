@@ -155,7 +155,7 @@ impl DoesNotFit {
     pub fn remedies(&self) -> Vec<String> {
         let Self { leanest, ways } = self;
         let mut remedies: Vec<_> = ways.iter().map(|way| way.flags.clone()).collect();
-        let on_device = leanest.total().saturating_sub(leanest.memory.available);
+        let on_device = leanest.missing();
         if on_device > Bytes(0) {
             remedies.push(format!("{} more memory", on_device.rounded_up()));
         }

@@ -35,8 +35,13 @@ pub(crate) struct WeightSizes<'a> {
 impl WeightSizes<'_> {
     /// The weights that a placement puts on the device.
     pub fn held(self, placement: &Placement) -> Bytes {
+        self.of_layers(placement, |experts| experts.routed.len()) + self.beside_layers(placement)
+    }
+
+    /// The part of those weights that belongs to no layer.
+    pub fn beside_layers(self, placement: &Placement) -> Bytes {
         let model = self.model;
-        let mut parts = vec![self.of_layers(placement, |experts| experts.routed.len())];
+        let mut parts = Vec::new();
         if self.device == placement.embedding_device(model) {
             let tables = [&model.embed_tokens]
                 .into_iter()
@@ -47,7 +52,7 @@ impl WeightSizes<'_> {
                 parts.push(self.vectors(embeddings.norm.vectors()));
             }
         }
-        if self.device == StageDevice::Main {
+        if self.device == StageDevice::MAIN {
             parts.push(self.vectors(model.norm.vectors()));
             if !self.target.on_gpu() {
                 parts.push(per_layer_table(model, self.target));
@@ -67,11 +72,11 @@ impl WeightSizes<'_> {
         parts.into_iter().sum()
     }
 
-    /// The part of those weights that decoding one token reads.
+    /// The part of the device's weights that decoding one token reads.
     pub fn read_per_token(self, placement: &Placement) -> Bytes {
         let of_layers = self.of_layers(placement, |experts| experts.router.top_k);
         match self.model.output_matrix() {
-            Some(head) if self.device == StageDevice::Main => {
+            Some(head) if self.device == StageDevice::MAIN => {
                 of_layers + self.matrix(head, MatrixUse::Matmul)
             }
             _ => of_layers,

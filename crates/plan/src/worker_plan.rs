@@ -2,7 +2,7 @@
 
 use plimsoll_units::{Bytes, Pages, Tokens};
 
-use crate::{DoesNotFit, MemoryPlan, Placement, Planner, options::Offload};
+use crate::{DoesNotFit, MemoryPlan, Planner, options::Offload};
 
 /// A plan for each level of offload that the GPU and the host can hold, from the least offload on.
 /// There is only one on the CPU, or with `--offload never`.
@@ -19,7 +19,7 @@ impl WorkerPlan {
     pub fn new(planner: &Planner) -> Result<Self, Box<DoesNotFit>> {
         let promise = planner.plan(&planner.place())?;
         let may_move = planner.target.on_gpu() && planner.target.offload == Offload::Auto;
-        let mut placements = Placement::levels(planner.model);
+        let mut placements = planner.whole().levels(planner.model);
         placements.retain(|placement| may_move && *placement != promise.placement);
         let others = placements.iter();
         let mut levels: Vec<_> = others
@@ -81,8 +81,8 @@ impl WorkerPlan {
     }
 
     /// The plan with the least offload whose KV cache can have this many pages, when only `free`
-    /// can be had of the device.
-    pub fn holding(&self, pages: Pages, free: Bytes) -> Option<&MemoryPlan> {
+    /// can be had of each device.
+    pub fn holding(&self, pages: Pages, free: &[Bytes]) -> Option<&MemoryPlan> {
         let needed = pages.max(self.least_pages);
         let holds = |plan: &&MemoryPlan| plan.allowance(free).pages >= needed;
         self.levels.iter().find(holds)
@@ -93,12 +93,12 @@ impl WorkerPlan {
     pub fn for_context(&self, context: Tokens) -> &MemoryPlan {
         let promise = self.promise();
         let pages = promise.cache_cost.pages_for(context);
-        let holding = self.holding(pages, promise.memory.free());
+        let holding = self.holding(pages, &promise.free());
         holding.unwrap_or(promise)
     }
 
     /// The plan whose KV cache can be the largest. Among equals, it has the most offload.
-    pub fn roomiest(&self, free: Bytes) -> &MemoryPlan {
+    pub fn roomiest(&self, free: &[Bytes]) -> &MemoryPlan {
         let levels = self.levels.iter();
         let roomiest = levels.max_by_key(|plan| plan.allowance(free).pages);
         roomiest.unwrap_or(self.promise())

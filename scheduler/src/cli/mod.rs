@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use plimsoll_plan::{
-    device::DeviceChoice,
+    device::WorkerDevices,
     options::{EngineOptions, ModelOptions},
 };
 use plimsoll_telemetry::LogOptions;
@@ -40,14 +40,15 @@ pub struct Cli {
 enum Command {
     /// Serve a model: a scheduler, and one worker for each device
     Serve {
-        /// auto, cpu, cards such as cuda:0,cuda:1, or simulated cards such as sim:4GiB,sim:4GiB@7.5
+        /// auto, cpu, cards such as cuda:0,cuda:1, or simulated cards such as sim:4GiB,sim:4GiB@7.5.
+        /// Each gets a worker, and cuda:0+cuda:1 is one worker that splits the model
         #[arg(
             long,
             env = "PLIMSOLL_DEVICE",
             value_delimiter = ',',
             default_value = "auto"
         )]
-        device: Vec<DeviceChoice>,
+        device: Vec<WorkerDevices>,
         #[command(flatten)]
         model: ModelOptions,
         #[command(flatten)]

@@ -31,7 +31,7 @@ pub fn at_contexts(model: &ResolvedModel, target: &Target, plans: &WorkerPlan) -
             placement: plan.placement.clone(),
             gpu_weights: plan.weights,
             host_weights: plan.host.as_ref().map_or(Bytes(0), |host| host.weights),
-            gpu_reads: reads(StageDevice::Main),
+            gpu_reads: plan.placement.devices().map(reads).sum(),
             host_reads: reads(StageDevice::Host),
         }
     };

@@ -9,7 +9,7 @@ use plimsoll_plan::{
     DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, WorkerPlan,
     judge_choices, kv_bytes_per_sequence, kv_bytes_per_token,
     options::{ModelOptions, PlanOptions},
-    state_bytes,
+    split_layers, state_bytes,
 };
 use plimsoll_units::{Bytes, Tokens};
 use serde_json::{Map, Value, json};
@@ -23,9 +23,15 @@ const BAR_WIDTH: usize = 60;
 
 #[derive(Args)]
 pub struct Plan {
-    /// The card's memory, such as 12GiB
-    #[arg(long, env = "PLIMSOLL_VRAM", value_name = "SIZE")]
-    vram: Bytes,
+    /// The card's memory, such as 12GiB, or 12GiB+24GiB for a model that is split over two cards
+    #[arg(
+        long,
+        env = "PLIMSOLL_VRAM",
+        value_name = "SIZE",
+        value_delimiter = '+',
+        required = true
+    )]
+    vram: Vec<Bytes>,
 
     /// The card's compute capability
     #[arg(
@@ -78,7 +84,12 @@ impl Plan {
         let mut source = Source::new(&self.model.model, self.model.revision())?;
         let path = match source.fetch_config().await {
             Err(ModelError::NoChoice(mut choices)) => {
-                judge_choices(&mut choices, self.processor(), self.memory(), &self.options);
+                judge_choices(
+                    &mut choices,
+                    self.processor(),
+                    &self.memories(),
+                    &self.options,
+                );
                 bail!("{choices}");
             }
             fetched => fetched?,
@@ -105,16 +116,20 @@ impl Plan {
         Processor::Card(self.capability)
     }
 
-    fn memory(&self) -> DeviceMemory {
-        let limit = self.options.memory_limit.unwrap_or(self.vram);
-        DeviceMemory::on_empty_card(limit.min(self.vram))
+    fn memories(&self) -> Vec<DeviceMemory> {
+        let limit = self.options.memory_limit.unwrap_or(Bytes(u64::MAX));
+        let empty_card = |&vram| DeviceMemory::on_empty_card(limit.min(vram));
+        self.vram.iter().map(empty_card).collect()
     }
 
     fn answer(&self, model: &ResolvedModel) -> Result<Answer> {
         let target =
             Target::new(model, self.processor(), Dtype::F16, &self.options).map_err(Error::msg)?;
-        let memory = self.memory();
-        let planner = Planner::new(model, &target, memory);
+        let memories = self.memories();
+        let planner = Planner {
+            other_gpus: &split_layers(model, &target, &memories).map_err(Error::msg)?,
+            ..Planner::new(model, &target, memories[0])
+        };
         let whole = planner.whole();
         let outcome = planner.plan(&whole);
 
@@ -122,7 +137,11 @@ impl Plan {
             context: None,
             ..target.clone()
         };
-        let without_context_flag = Planner::new(model, &any_context, memory).plan(&whole);
+        let without_context_flag = Planner {
+            target: &any_context,
+            ..planner
+        };
+        let without_context_flag = without_context_flag.plan(&whole);
         let plans = outcome.iter().chain(&without_context_flag);
         let max_context = plans.map(|plan| plan.max_context).max().unwrap_or_default();
         let plans = WorkerPlan::new(&planner).ok();
@@ -171,6 +190,13 @@ impl Plan {
         ];
         lines.extend(chart(plan));
         lines.push(String::new());
+        if self.vram.len() > 1 {
+            let cards = self.vram.iter().zip(plan.placement.layers_per_device());
+            let parts: Vec<_> = cards
+                .map(|(vram, layers)| format!("{layers} in {vram}"))
+                .collect();
+            lines.push(format!("Layers           {}", parts.join(", ")));
+        }
         match &answer.outcome {
             Ok(plan) => {
                 let step = plan.step();
@@ -300,6 +326,7 @@ impl Answer {
             ("remedies", json!(remedies)),
             ("quantization", json!(self.quantization)),
             ("layers", json!(self.layers)),
+            ("layers_per_gpu", json!(plan.placement.layers_per_device())),
             ("offloaded_layers", json!(self.offloaded_layers)),
             ("host_planned_peak_bytes", json!(plan.host_peak().0)),
             ("ways", self.ways.iter().map(way_json).collect()),

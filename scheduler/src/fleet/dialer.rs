@@ -154,6 +154,7 @@ pub struct DialOptions {
     worker_tls_key: Option<PathBuf>,
 }
 
+#[derive(Clone)]
 pub struct Dialer {
     options: DialOptions,
     pub(super) secret: Option<Secret>,

@@ -1,10 +1,11 @@
-//! Runs one worker process for each device of this machine.
+//! Runs one worker process for each device of this machine, or for each group of its GPUs.
 
 use std::{
     ffi::OsStr,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Output,
+    slice,
     sync::Arc,
     time::Duration,
 };
@@ -13,8 +14,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 use plimsoll_model::{ModelError, headers::Headers};
 use plimsoll_plan::{
-    device::DeviceChoice,
-    options::{EngineOptions, ModelOptions},
+    device::{DeviceChoice, WorkerDevices},
+    options::{EngineOptions, ModelOptions, Offload},
 };
 use plimsoll_telemetry::LogOptions;
 use tokio::{
@@ -39,8 +40,10 @@ const MIN_BACKOFF: Duration = Duration::from_millis(250);
 /// The pause before a restart doubles up to this. It is reset once a worker has run for as long.
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub struct Supervisor {
-    devices: Vec<DeviceChoice>,
+    /// One entry for each worker.
+    devices: Vec<WorkerDevices>,
     model: ModelOptions,
     engine: EngineOptions,
     logs: LogOptions,
@@ -52,33 +55,90 @@ pub struct Supervisor {
 impl Supervisor {
     /// Asks the worker program for the devices, so that a wrong one fails before any download.
     pub async fn new(
-        asked: &[DeviceChoice],
+        asked: &[WorkerDevices],
         model: ModelOptions,
-        mut engine: EngineOptions,
+        engine: EngineOptions,
         logs: LogOptions,
         drain_timeout: Duration,
     ) -> Result<Self> {
         let devices = resolve_devices(asked, logs, engine.step_timeout).await?;
-        for (index, device) in devices.iter().enumerate() {
+        let named: Vec<_> = devices.iter().flat_map(WorkerDevices::all).collect();
+        for (index, device) in named.iter().enumerate() {
             let is_gpu = matches!(device, DeviceChoice::Cuda(_));
-            let is_shared = is_gpu && devices[..index].contains(device);
+            let is_shared = is_gpu && named[..index].contains(device);
             ensure!(
                 !is_shared || engine.plan.memory_limit.is_some(),
                 "--device names {device} twice; set --memory-limit to share it"
             );
         }
-        if devices.len() > 1 && engine.threads.is_none() {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            engine.threads = Some((cores / devices.len()).clamp(1, 1024) as u16);
-        }
-        Ok(Self {
+        let mut supervisor = Self {
             devices,
             model,
             engine,
             logs,
             drain_timeout,
             dialer: Dialer::with_new_secret(),
-        })
+        };
+        if asked == [DeviceChoice::Auto.into()] && supervisor.devices.len() > 1 {
+            supervisor.split_if_needed().await?;
+        }
+        let num_workers = supervisor.devices.len();
+        if num_workers > 1 && supervisor.engine.threads.is_none() {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            supervisor.engine.threads = Some((cores / num_workers).clamp(1, 1024) as u16);
+        }
+        Ok(supervisor)
+    }
+
+    /// If no GPU holds the model alone, this joins them in the smallest equal groups that do. If
+    /// even all of them together need offload, they become one group.
+    async fn split_if_needed(&mut self) -> Result<()> {
+        let mut without_offload = self.clone();
+        without_offload.engine.plan.offload = Offload::Never;
+        for gpu in &self.devices {
+            if without_offload.can_run(slice::from_ref(gpu)).await? {
+                return Ok(());
+            }
+        }
+        let gpus: Vec<_> = self.devices.iter().map(WorkerDevices::main).collect();
+        for size in (2..=gpus.len()).filter(|&size| gpus.len().is_multiple_of(size)) {
+            let groups = gpus
+                .chunks(size)
+                .map(|group| WorkerDevices::new(group.to_vec()));
+            let Ok(groups) = groups.collect::<Result<Vec<_>, _>>() else {
+                break;
+            };
+            let judge = if size < gpus.len() {
+                &without_offload
+            } else {
+                &*self
+            };
+            if judge.can_run(&groups).await? {
+                let names: Vec<_> = groups.iter().map(ToString::to_string).collect();
+                tracing::info!(
+                    "the model fits no card alone, so it is split, as with --device {}",
+                    names.join(",")
+                );
+                self.devices = groups;
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether each of these workers would start, by the model's config.
+    async fn can_run(&self, workers: &[WorkerDevices]) -> Result<bool> {
+        let model = OsStr::new(&self.model.model);
+        for devices in workers {
+            if self
+                .refusal(devices, model, self.model.revision())
+                .await?
+                .is_some()
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Runs until `shutdown`, or until a worker cannot start. All workers are gone when this
@@ -101,7 +161,7 @@ impl Supervisor {
             .zip(&entries)
             .map(async |(device, entry)| {
                 let _stop_the_others = shutdown.drop_guard_ref();
-                self.keep_running(*device, &folder, entry, shutdown).await
+                self.keep_running(device, &folder, entry, shutdown).await
             });
         join_all(workers).await.into_iter().collect()
     }
@@ -110,7 +170,7 @@ impl Supervisor {
     /// later the other workers have streams to finish.
     async fn keep_running(
         &self,
-        device: DeviceChoice,
+        device: &WorkerDevices,
         folder: &Path,
         entry: &WorkerEntry,
         shutdown: &CancellationToken,
@@ -141,7 +201,7 @@ impl Supervisor {
     /// Returns why the worker stopped, or `None` after `shutdown`.
     async fn run_once(
         &self,
-        device: DeviceChoice,
+        device: &WorkerDevices,
         folder: &Path,
         entry: &WorkerEntry,
         shutdown: &CancellationToken,
@@ -161,13 +221,13 @@ impl Supervisor {
             Err(ModelError::NoChoice(choices)) => {
                 // A worker lists the files again, and says which would fit its device.
                 let model = OsStr::new(&self.model.model);
-                let judged = self.refusal(self.devices[0], model, self.model.revision());
+                let judged = self.refusal(&self.devices[0], model, self.model.revision());
                 bail!("{}", judged.await?.unwrap_or(choices.to_string()));
             }
             fetched => std::path::absolute(fetched?)?,
         };
         if !Headers::are_in(&path) {
-            for &device in &self.devices {
+            for device in &self.devices {
                 if let Some(cause) = self.refusal(device, path.as_os_str(), None).await? {
                     bail!(
                         "the model cannot run on {device}, so its weights were not fetched: {cause}"
@@ -181,7 +241,7 @@ impl Supervisor {
     /// Asks a worker whether the model can run on a device, and returns why not.
     async fn refusal(
         &self,
-        device: DeviceChoice,
+        device: &WorkerDevices,
         model: &OsStr,
         revision: Option<&str>,
     ) -> Result<Option<String>> {
@@ -194,7 +254,7 @@ impl Supervisor {
         Ok((!output.status.success()).then_some(cause))
     }
 
-    fn spawn(&self, device: DeviceChoice, model: &OsStr, flags: &[&str]) -> Result<Child> {
+    fn spawn(&self, device: &WorkerDevices, model: &OsStr, flags: &[&str]) -> Result<Child> {
         start_worker(self.logs, |worker| {
             if let Some(secret) = &self.dialer.secret {
                 worker.env("PLIMSOLL_WORKER_SECRET", secret.reveal());
@@ -213,10 +273,10 @@ impl Supervisor {
 
 /// Asks the worker program which devices these choices stand for on this machine.
 async fn resolve_devices(
-    asked: &[DeviceChoice],
+    asked: &[WorkerDevices],
     logs: LogOptions,
     step_timeout: Duration,
-) -> Result<Vec<DeviceChoice>> {
+) -> Result<Vec<WorkerDevices>> {
     let asked = asked.iter().map(ToString::to_string);
     let child = start_worker(logs, |worker| worker.arg("devices").args(asked))?;
     let answer = output_of(child, step_timeout)

@@ -4,7 +4,7 @@ use std::env;
 
 use anyhow::{Context, Result, bail, ensure};
 use plimsoll_kernels::driver::Driver;
-use plimsoll_plan::device::DeviceChoice;
+use plimsoll_plan::device::{DeviceChoice, WorkerDevices};
 
 use super::driver;
 
@@ -27,23 +27,25 @@ fn count_gpus() -> Result<usize> {
 }
 
 /// Spells out `auto`, and checks that each GPU that is asked for is there.
-pub fn resolve(asked: &[DeviceChoice]) -> Result<Vec<DeviceChoice>> {
-    let mut devices = Vec::new();
-    for &choice in asked {
-        if let DeviceChoice::Cuda(index) = choice {
-            let count = count_gpus().with_context(|| format!("cannot use {choice}"))?;
-            ensure!(
-                index < count,
-                "cannot use {choice}: the driver shows {count} card(s)"
-            );
+pub fn resolve(asked: &[WorkerDevices]) -> Result<Vec<WorkerDevices>> {
+    let mut workers = Vec::new();
+    for devices in asked {
+        for &choice in devices.all() {
+            if let DeviceChoice::Cuda(index) = choice {
+                let count = count_gpus().with_context(|| format!("cannot use {choice}"))?;
+                ensure!(
+                    index < count,
+                    "cannot use {choice}: the driver shows {count} card(s)"
+                );
+            }
         }
-        if choice == DeviceChoice::Auto {
-            devices.extend(detect());
+        if devices.main() == DeviceChoice::Auto {
+            workers.extend(detect().into_iter().map(WorkerDevices::from));
         } else {
-            devices.push(choice);
+            workers.push(devices.clone());
         }
     }
-    Ok(devices)
+    Ok(workers)
 }
 
 /// Describes a GPU that has been opened, for a report.

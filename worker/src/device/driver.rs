@@ -6,17 +6,24 @@ use std::{env, fs, mem};
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use plimsoll_kernels::{Card, driver::Driver};
+use plimsoll_plan::device::DeviceChoice;
 use plimsoll_units::Bytes;
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const ALLOCATOR_SETTINGS: &str = "PYTORCH_CUDA_ALLOC_CONF";
 const OLDEST_CUDA: i32 = 13;
 
-/// Opens the driver so that it shows only the `index`th of the visible GPUs. No other thread may be
-/// running yet.
-pub fn open_one(index: usize) -> Result<Driver> {
-    let gpu = pick_visible(env::var(VISIBLE_DEVICES).ok().as_deref(), index)?;
-    set_variable(VISIBLE_DEVICES, &gpu);
+/// Opens the driver so that it shows only these of the visible GPUs, in this order. No other thread
+/// may be running yet.
+pub fn open_only(devices: &[DeviceChoice]) -> Result<Driver> {
+    let visible = env::var(VISIBLE_DEVICES).ok();
+    let mut gpus = Vec::new();
+    for &device in devices {
+        if let DeviceChoice::Cuda(index) = device {
+            gpus.push(pick_visible(visible.as_deref(), index)?);
+        }
+    }
+    set_variable(VISIBLE_DEVICES, &gpus.join(","));
     let driver = super::discovery::open_driver()?;
     let (cuda, revision) = driver.cuda_version()?;
     ensure!(

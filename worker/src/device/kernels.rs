@@ -24,20 +24,22 @@ impl KernelDevice {
     /// Opens a device for a process that only checks kernels, and never loads libtorch's CUDA
     /// libraries. No other thread may be running.
     pub fn open(choice: DeviceChoice, sim_kernels: SimKernels) -> Result<Self> {
-        if let DeviceChoice::Cuda(index) = choice {
-            driver::open_one(index)?;
+        if let DeviceChoice::Cuda(_) = choice {
+            driver::open_only(&[choice])?;
         }
-        Self::of_open_device(choice, sim_kernels, None)
+        Self::of_open_device(choice, 0, sim_kernels, None)
     }
 
+    /// `ordinal` is the device's place among those that this process has opened.
     pub(super) fn of_open_device(
         name: DeviceChoice,
+        ordinal: usize,
         sim_kernels: SimKernels,
         fault: Option<SimFault>,
     ) -> Result<Self> {
         match name {
             DeviceChoice::Cuda(_) => {
-                let driver = Driver::open()?;
+                let driver = Driver::open()?.for_gpu(ordinal);
                 Ok(Self {
                     capability: driver.card()?.capability,
                     kind: Kind::Physical(driver),

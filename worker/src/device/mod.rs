@@ -1,11 +1,12 @@
-//! The one device of a worker: the CPU, a GPU or a simulated GPU, and the use of its memory.
-//! Only this module can tell a simulated GPU from a real one.
+//! What a worker runs on: the CPU, or one or more GPUs, and the use of their memory. Only this
+//! module can tell a simulated GPU from a real one.
 
 mod discovery;
 mod driver;
 pub mod heap;
 pub mod host;
 mod kernels;
+mod ledger;
 mod open;
 pub mod shim;
 pub mod sim;
@@ -15,23 +16,23 @@ use std::path::PathBuf;
 use anyhow::Result;
 use plimsoll_plan::{
     DeviceMemory, Processor,
-    device::{DeviceChoice, SimFault, SimKernels},
+    device::{SimFault, SimKernels, WorkerDevices},
 };
 use plimsoll_units::Bytes;
 
+use self::ledger::Ledger;
 pub use self::{
     discovery::{describe, resolve},
     kernels::KernelDevice,
+    ledger::{Usage, memory_outside_the_allocator, outside_the_allocator},
 };
 
-/// A context grows as the driver loads kernels and cuBLAS, but not by more than this. Any further
-/// growth belongs to another process.
-const CONTEXT_GROWTH: Bytes = Bytes::mib(300);
-
+/// A worker sees only its own GPUs, so an index into `name` is also libtorch's and the driver's.
 #[derive(Debug, Clone)]
 pub struct Device {
     /// Never `Auto`.
-    pub name: DeviceChoice,
+    pub name: WorkerDevices,
+    /// Among several GPUs, this has the lowest capability.
     pub processor: Processor,
     /// The program that checks the CUDA kernels in a child process. Without one, they are checked
     /// in this process.
@@ -39,62 +40,39 @@ pub struct Device {
     pub skips_self_check: bool,
     pub sim_kernels: SimKernels,
     sim_fault: Option<SimFault>,
-    limit: Bytes,
-    /// What our CUDA context, or on the CPU the process, took at the start.
-    context: Bytes,
-    /// What the context, or the process, takes now.
-    overhead: Bytes,
-    /// What is never counted as free.
-    kept_free: Bytes,
-    /// What other processes are known to have held at the start.
-    other_processes: Bytes,
-    /// The most that tensors have taken, as far as the allocator's own record does not show it.
-    earlier_peak: Bytes,
+    /// One for each device of `name`.
+    ledgers: Vec<Ledger>,
     /// What the host had free at the start.
     host: Bytes,
 }
 
-/// A worker's use of its device.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Usage {
-    pub used: Bytes,
-    pub peak: Bytes,
-    /// What the driver, or the machine, has free.
-    pub free: Bytes,
-    /// What tensors hold, and could still take before other processes leave nothing.
-    pub obtainable: Bytes,
-    /// What the limit leaves for tensors.
-    pub permitted: Bytes,
-}
-
 impl Device {
-    /// The device on which kernels are checked. No simulated fault strikes there.
-    pub fn kernels(&self) -> Result<KernelDevice> {
-        KernelDevice::of_open_device(self.name, self.sim_kernels, None)
+    pub fn count(&self) -> usize {
+        self.ledgers.len()
     }
 
-    /// The device on which a model's kernels run.
-    pub fn serving_kernels(&self) -> Result<KernelDevice> {
-        KernelDevice::of_open_device(self.name, self.sim_kernels, self.sim_fault)
+    /// One of the GPUs, for checking kernels. No simulated fault strikes there.
+    pub fn kernels(&self, gpu: usize) -> Result<KernelDevice> {
+        KernelDevice::of_open_device(self.name.all()[gpu], gpu, self.sim_kernels, None)
     }
 
-    /// What the context and other processes hold of the GPU's memory.
-    pub fn memory_outside_the_allocator() -> crate::Result<Bytes> {
-        Ok(outside_the_allocator(&shim::card_memory()?))
+    /// One of the GPUs, for running a model's kernels.
+    pub fn serving_kernels(&self, gpu: usize) -> Result<KernelDevice> {
+        KernelDevice::of_open_device(self.name.all()[gpu], gpu, self.sim_kernels, self.sim_fault)
     }
 
-    /// Caps libtorch's allocator at what the limit leaves after the context, as last measured, and
-    /// `reserved`.
-    pub fn cap_allocator(&self, reserved: Bytes) -> crate::Result<()> {
-        let cap = self.limit.saturating_sub(self.overhead + reserved);
-        Ok(shim::cap_allocator(cap.0)?)
+    /// Caps libtorch's allocator on each GPU at what the limit leaves after the context and that
+    /// GPU's entry of `reserved`.
+    pub fn cap_allocators(&self, reserved: impl Iterator<Item = Bytes>) -> crate::Result<()> {
+        let mut ledgers = self.ledgers.iter().zip(reserved);
+        ledgers.try_for_each(|(ledger, reserved)| ledger.cap_allocator(reserved))
     }
 
     pub fn is_card(&self) -> bool {
         matches!(self.processor, Processor::Card(_))
     }
 
-    /// A worker sees one GPU, so it is always number 0.
+    /// The main device.
     pub fn torch(&self) -> tch::Device {
         if self.is_card() {
             tch::Device::Cuda(0)
@@ -103,58 +81,16 @@ impl Device {
         }
     }
 
-    /// What there is to plan with. The overhead is measured afresh, because the driver loads
-    /// kernels and cuBLAS on their first use, outside libtorch's allocator.
-    pub fn memory(&mut self) -> crate::Result<DeviceMemory> {
-        if self.is_card() {
-            let ours = Self::memory_outside_the_allocator()?.saturating_sub(self.other_processes);
-            self.overhead = ours.clamp(self.context, self.context + CONTEXT_GROWTH);
-            self.cap_allocator(Bytes(0))?;
-        }
-        let usage = self.measure(Bytes(0))?;
-        // A host's free memory never holds still, so no promise rests on its last tenth.
-        let steady = |free: Bytes| Bytes(free.0 / 10 * 9);
-        let obtainable = if self.is_card() {
-            usage.obtainable
-        } else {
-            steady(usage.obtainable)
-        };
-        Ok(DeviceMemory {
-            limit: self.limit,
-            available: self.limit.min(self.overhead + obtainable),
-            overhead: self.overhead,
-            least_overhead: self.context,
-            host: steady(self.host),
-        })
+    /// What there is to plan with on each device.
+    pub fn memories(&mut self) -> crate::Result<Vec<DeviceMemory>> {
+        let ledgers = self.ledgers.iter_mut();
+        ledgers.map(|ledger| ledger.memory(self.host)).collect()
     }
 
-    /// Asks a GPU's allocator. The CPU has none to ask, so there `counted` stands for what tensors
-    /// hold.
-    pub fn measure(&mut self, counted: Bytes) -> crate::Result<Usage> {
-        let held;
-        let peak;
-        let free;
-        if self.is_card() {
-            let state = shim::card_memory()?;
-            // If less is in use than we took our context to be, part of that was another process's.
-            let in_use = outside_the_allocator(&state);
-            self.overhead = self.overhead.min(in_use).max(self.context);
-            held = Bytes(state.reserved);
-            peak = Bytes(state.peak_reserved);
-            free = Bytes(state.free).saturating_sub(self.kept_free);
-        } else {
-            held = counted;
-            peak = counted;
-            free = host::free_memory().unwrap_or(self.limit);
-        }
-        self.earlier_peak = self.earlier_peak.max(peak);
-        Ok(Usage {
-            used: self.overhead + held,
-            peak: self.overhead + self.earlier_peak,
-            free,
-            obtainable: held + free,
-            permitted: self.limit.saturating_sub(self.overhead),
-        })
+    /// The use of each device. On the CPU, `counted` stands for what tensors hold.
+    pub fn measure(&mut self, counted: Bytes) -> crate::Result<Vec<Usage>> {
+        let ledgers = self.ledgers.iter_mut();
+        ledgers.map(|ledger| ledger.measure(counted)).collect()
     }
 
     /// The most that tensors on a GPU take, beyond what they held before, while `work` runs.
@@ -162,22 +98,24 @@ impl Device {
         &mut self,
         work: impl FnOnce() -> crate::Result<()>,
     ) -> crate::Result<Bytes> {
-        let baseline = self.restart_peak()?;
+        self.restart_peak()?;
         work()?;
-        Self::peak_above(baseline)
+        self.peak_since_restart()
     }
 
-    /// Starts a new measurement of a GPU's peak, and returns what tensors hold now.
-    pub fn restart_peak(&mut self) -> crate::Result<Bytes> {
-        self.note_peak(Bytes(0))?;
-        shim::reset_peaks()?;
-        Ok(Bytes(shim::card_memory()?.allocated))
+    /// Starts a new measurement of each GPU's peak.
+    pub fn restart_peak(&mut self) -> crate::Result<()> {
+        self.ledgers.iter_mut().try_for_each(Ledger::restart_peak)
     }
 
-    /// The most that tensors have held beyond `baseline` since
+    /// The most that tensors have held on any one GPU, beyond what they held at
     /// [`restart_peak`](Self::restart_peak).
-    pub fn peak_above(baseline: Bytes) -> crate::Result<Bytes> {
-        Ok(Bytes(shim::card_memory()?.peak_allocated).saturating_sub(baseline))
+    pub fn peak_since_restart(&self) -> crate::Result<Bytes> {
+        let mut peak = Bytes(0);
+        for ledger in &self.ledgers {
+            peak = peak.max(ledger.peak_since_restart()?);
+        }
+        Ok(peak)
     }
 
     /// Raises the reported peak: to the allocator's on a GPU, and to `counted` on the CPU.
@@ -193,9 +131,4 @@ impl Device {
         }
         Ok(())
     }
-}
-
-/// What the context and other processes hold.
-pub fn outside_the_allocator(state: &shim::CardMemory) -> Bytes {
-    Bytes(state.total).saturating_sub(Bytes(state.free + state.reserved))
 }

@@ -1,18 +1,24 @@
-//! Opens a device: sets libtorch up for it, and measures what is in use before any tensor.
+//! Opens a worker's devices: sets libtorch up for them, and measures what is in use before any tensor.
 
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use plimsoll_kernels::{Capability, Card};
+use plimsoll_kernels::{Capability, Card, driver::Driver};
 use plimsoll_plan::{
     CUDA_CONTEXT, Processor,
-    device::{DeviceChoice, SimKernels},
+    device::{DeviceChoice, SimKernels, WorkerDevices},
     options::EngineOptions,
 };
 use plimsoll_units::Bytes;
 use tch::{Kind, Tensor};
 
-use super::{CONTEXT_GROWTH, Device, discovery::detect, driver, host, sim};
+use super::{
+    Device,
+    discovery::detect,
+    driver, host,
+    ledger::{CONTEXT_GROWTH, Ledger, memory_outside_the_allocator},
+    sim,
+};
 
 /// What a CUDA context takes on the largest GPUs.
 const LARGE_CONTEXT: Bytes = Bytes::mib(600);
@@ -24,23 +30,23 @@ static PHYSICAL_CORES: LazyLock<usize> = LazyLock::new(|| tch::get_num_threads()
 
 impl Device {
     /// Call this before any other libtorch call and, for a physical GPU, before starting threads.
-    pub fn open(choice: DeviceChoice, options: &EngineOptions) -> Result<Self> {
+    pub fn open(name: WorkerDevices, options: &EngineOptions) -> Result<Self> {
         let asked_limit = options.plan.memory_limit;
         let asked = asked_limit.unwrap_or(Bytes(u64::MAX));
-        let opened = match choice {
-            DeviceChoice::Auto => return Self::open(detect()[0], options),
+        let opened = match name.main() {
+            DeviceChoice::Auto => return Self::open(detect()[0].into(), options),
             DeviceChoice::Cpu => open_cpu(asked),
-            DeviceChoice::Cuda(index) => open_physical_gpu(index, asked),
-            DeviceChoice::Sim(card) => open_simulated_gpu(card, asked, options),
+            DeviceChoice::Cuda(_) => open_physical_gpus(&name, asked),
+            DeviceChoice::Sim(_) => open_simulated_gpus(&name, asked, options),
         };
         let Opened {
             capability,
-            limit,
-            context,
-            kept_free,
-        } = opened.with_context(|| format!("cannot use {choice}"))?;
-        if asked_limit.is_some_and(|asked| asked > limit) {
-            tracing::warn!("--memory-limit is {asked}, but {choice} has only {limit}");
+            ledgers,
+        } = opened.with_context(|| format!("cannot use {name}"))?;
+        for (device, Ledger { limit, .. }) in name.all().iter().zip(&ledgers) {
+            if asked_limit.is_some_and(|asked| asked > *limit) {
+                tracing::warn!("--memory-limit is {asked}, but {device} has only {limit}");
+            }
         }
         let free_on_host = host::free_memory().unwrap_or_default();
         if let Some(asked) = options
@@ -53,8 +59,8 @@ impl Device {
         let has_sim_flags = options.sim_neighbour.is_some()
             || options.sim_fault.is_some()
             || options.sim_kernels != SimKernels::Reference;
-        if has_sim_flags && !matches!(choice, DeviceChoice::Sim(_)) {
-            tracing::warn!("the --sim flags have no effect on {choice}, which is not simulated");
+        if has_sim_flags && !matches!(name.main(), DeviceChoice::Sim(_)) {
+            tracing::warn!("the --sim flags have no effect on {name}, which is not simulated");
         }
 
         // libtorch counts physical cores, but does not know of a container's CPU quota. A cgroup's
@@ -65,49 +71,64 @@ impl Device {
             .min(*PHYSICAL_CORES);
         let threads = options.threads.map_or(cores, usize::from);
         crate::threads::set_count(threads);
-        let in_use = if capability.is_some() {
-            Self::memory_outside_the_allocator()?
-        } else {
-            Bytes(0)
-        };
         Ok(Self {
-            name: choice,
+            name,
             processor: capability.map_or(Processor::Cpu { threads }, Processor::Card),
             self_check_program: None,
             skips_self_check: options.skip_self_check,
             sim_kernels: options.sim_kernels,
             sim_fault: options.sim_fault,
-            limit,
-            context,
-            overhead: context,
-            kept_free,
-            other_processes: in_use.saturating_sub(context),
-            earlier_peak: Bytes(0),
+            ledgers,
             host: free_on_host,
         })
     }
 }
 
 struct Opened {
-    /// `None` for the CPU.
+    /// The lowest of the GPUs' capabilities, or `None` for the CPU.
     capability: Option<Capability>,
-    limit: Bytes,
-    context: Bytes,
-    kept_free: Bytes,
+    ledgers: Vec<Ledger>,
 }
 
 fn open_cpu(asked: Bytes) -> Result<Opened> {
     let free = host::free_memory().context("cannot read /proc/meminfo")?;
     Ok(Opened {
         capability: None,
-        limit: asked.min(free),
-        context: PROCESS,
-        kept_free: Bytes(0),
+        ledgers: vec![Ledger::new(None, asked.min(free), PROCESS, Bytes(0))?],
     })
 }
 
-fn open_physical_gpu(index: usize, asked: Bytes) -> Result<Opened> {
-    let driver = driver::open_one(index)?;
+/// A physical GPU, as the driver alone describes it.
+struct Measured {
+    card: Card,
+    limit: Bytes,
+    context: Bytes,
+    kept_free: Bytes,
+}
+
+fn open_physical_gpus(name: &WorkerDevices, asked: Bytes) -> Result<Opened> {
+    let driver = driver::open_only(name.all())?;
+    let measure = |gpu| measure_gpu(driver.for_gpu(gpu), asked);
+    let gpus: Vec<_> = (0..name.all().len()).map(measure).collect::<Result<_>>()?;
+    // Each GPU gets its own cap before anything is planned or loaded.
+    driver::load_libtorch_cuda(gpus[0].card, gpus[0].limit.saturating_sub(gpus[0].context))?;
+    let mut ledgers = Vec::new();
+    for (index, gpu) in gpus.iter().enumerate() {
+        create_context(index)?;
+        // Another process may have taken memory during the measurement.
+        let context = gpu
+            .context
+            .min(LARGE_CONTEXT + CONTEXT_GROWTH)
+            .min(memory_outside_the_allocator(index)?);
+        ledgers.push(Ledger::new(Some(index), gpu.limit, context, gpu.kept_free)?);
+    }
+    Ok(Opened {
+        capability: gpus.iter().map(|gpu| gpu.card.capability).min(),
+        ledgers,
+    })
+}
+
+fn measure_gpu(driver: Driver, asked: Bytes) -> Result<Measured> {
     let card = driver.card()?;
     check_capability(card)?;
     let kept_free = driver::kept_free(&driver::kernel_release(), card);
@@ -117,41 +138,52 @@ fn open_physical_gpu(index: usize, asked: Bytes) -> Result<Opened> {
              host"
         );
     }
-    let limit = asked.min(card.memory.saturating_sub(kept_free));
     let context = driver.measure_context().unwrap_or_else(|error| {
         tracing::warn!(
             "cannot measure the CUDA context, so it is taken to be {LARGE_CONTEXT}: {error}"
         );
         LARGE_CONTEXT
     });
-    driver::load_libtorch_cuda(card, limit.saturating_sub(context))?;
-    create_context()?;
-    // Another process may have taken memory during the measurement.
-    let context = context
-        .min(LARGE_CONTEXT + CONTEXT_GROWTH)
-        .min(Device::memory_outside_the_allocator()?);
-    Ok(Opened {
-        capability: Some(card.capability),
-        limit,
+    Ok(Measured {
+        card,
+        limit: asked.min(card.memory.saturating_sub(kept_free)),
         context,
         kept_free,
     })
 }
 
-fn open_simulated_gpu(card: Card, asked: Bytes, options: &EngineOptions) -> Result<Opened> {
-    check_capability(card)?;
-    let limit = asked.min(card.memory);
-    let allocator_cap = limit.saturating_sub(CUDA_CONTEXT);
-    sim::install(card, CUDA_CONTEXT, allocator_cap, options.sim_fault);
+fn open_simulated_gpus(
+    name: &WorkerDevices,
+    asked: Bytes,
+    options: &EngineOptions,
+) -> Result<Opened> {
+    let mut cards = Vec::new();
+    for &device in name.all() {
+        if let DeviceChoice::Sim(card) = device {
+            check_capability(card)?;
+            let allocator_cap = asked.min(card.memory).saturating_sub(CUDA_CONTEXT);
+            sim::install(
+                cards.len(),
+                card,
+                CUDA_CONTEXT,
+                allocator_cap,
+                options.sim_fault,
+            );
+            cards.push(card);
+        }
+    }
     if let Some(path) = &options.sim_neighbour {
         sim::follow_neighbour(path.clone())?;
     }
-    create_context()?;
+    let mut ledgers = Vec::new();
+    for (index, card) in cards.iter().enumerate() {
+        create_context(index)?;
+        let limit = asked.min(card.memory);
+        ledgers.push(Ledger::new(Some(index), limit, CUDA_CONTEXT, Bytes(0))?);
+    }
     Ok(Opened {
-        capability: Some(card.capability),
-        limit,
-        context: CUDA_CONTEXT,
-        kept_free: Bytes(0),
+        capability: cards.iter().map(|card| card.capability).min(),
+        ledgers,
     })
 }
 
@@ -164,6 +196,6 @@ fn check_capability(Card { capability, .. }: Card) -> Result<()> {
 }
 
 /// libtorch sets the GPU up for its first tensor. An empty tensor fits whatever the limit.
-fn create_context() -> crate::Result<()> {
-    Ok(Tensor::f_empty([0], (Kind::Float, tch::Device::Cuda(0))).map(drop)?)
+fn create_context(gpu: usize) -> crate::Result<()> {
+    Ok(Tensor::f_empty([0], (Kind::Float, tch::Device::Cuda(gpu))).map(drop)?)
 }

@@ -33,10 +33,10 @@ struct CardMemory {
   uint64_t total, free, allocated, reserved, peak_allocated, peak_reserved;
 };
 
-extern "C" const char* plimsoll_card_memory(CardMemory* out) {
+extern "C" const char* plimsoll_card_memory(c10::DeviceIndex gpu, CardMemory* out) {
   return guarded([&] {
-    const auto [free, total] = at::accelerator::getMemoryInfo(0);
-    const auto stats = at::accelerator::getDeviceStats(0);
+    const auto [free, total] = at::accelerator::getMemoryInfo(gpu);
+    const auto stats = at::accelerator::getDeviceStats(gpu);
     constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     out->total = total;
     out->free = free;
@@ -51,11 +51,11 @@ extern "C" const char* plimsoll_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
 }
 
-extern "C" const char* plimsoll_cap_allocator(uint64_t bytes) {
+extern "C" const char* plimsoll_cap_allocator(c10::DeviceIndex gpu, uint64_t bytes) {
   return guarded([&] {
     auto* allocator = static_cast<CappedAllocator*>(c10::getDeviceAllocator(c10::kCUDA));
-    const size_t total = allocator->getMemoryInfo(0).second;
-    allocator->setMemoryFraction(std::min(1.0, double(bytes) / total), 0);
+    const size_t total = allocator->getMemoryInfo(gpu).second;
+    allocator->setMemoryFraction(std::min(1.0, double(bytes) / total), gpu);
   });
 }
 
@@ -64,8 +64,8 @@ extern "C" const char* plimsoll_libtorch_path() {
   return dladdr(reinterpret_cast<void*>(&at::get_num_threads), &library) ? library.dli_fname : "";
 }
 
-extern "C" const char* plimsoll_reset_peaks() {
-  return guarded([] { at::accelerator::resetPeakStats(0); });
+extern "C" const char* plimsoll_reset_peaks(c10::DeviceIndex gpu) {
+  return guarded([&] { at::accelerator::resetPeakStats(gpu); });
 }
 
 struct Dense {

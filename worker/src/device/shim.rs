@@ -33,11 +33,11 @@ struct RawDense {
 }
 
 unsafe extern "C" {
-    safe fn plimsoll_card_memory(out: &mut CardMemory) -> *const c_char;
+    safe fn plimsoll_card_memory(gpu: i8, out: &mut CardMemory) -> *const c_char;
     safe fn plimsoll_empty_cache() -> *const c_char;
-    safe fn plimsoll_cap_allocator(bytes: u64) -> *const c_char;
+    safe fn plimsoll_cap_allocator(gpu: i8, bytes: u64) -> *const c_char;
     safe fn plimsoll_libtorch_path() -> *const c_char;
-    safe fn plimsoll_reset_peaks() -> *const c_char;
+    safe fn plimsoll_reset_peaks(gpu: i8) -> *const c_char;
     fn plimsoll_dense(tensor: *const C_tensor, out: &mut RawDense) -> *const c_char;
     safe fn plimsoll_host_floats(rows: i64, columns: i64, out: &mut *mut C_tensor)
     -> *const c_char;
@@ -54,9 +54,10 @@ fn check(message: *const c_char) -> Result<(), TchError> {
     Err(TchError::Torch(message.to_string_lossy().into_owned()))
 }
 
-pub fn card_memory() -> Result<CardMemory, TchError> {
+/// `gpu` is libtorch's index, here and below.
+pub fn card_memory(gpu: usize) -> Result<CardMemory, TchError> {
     let mut memory = CardMemory::default();
-    check(plimsoll_card_memory(&mut memory))?;
+    check(plimsoll_card_memory(gpu as i8, &mut memory))?;
     Ok(memory)
 }
 
@@ -66,8 +67,8 @@ pub fn empty_cache() -> Result<(), TchError> {
 }
 
 /// From now on the allocator refuses to hold more than this.
-pub fn cap_allocator(bytes: u64) -> Result<(), TchError> {
-    check(plimsoll_cap_allocator(bytes))
+pub fn cap_allocator(gpu: usize, bytes: u64) -> Result<(), TchError> {
+    check(plimsoll_cap_allocator(gpu as i8, bytes))
 }
 
 /// The folder that libtorch's libraries were loaded from.
@@ -78,8 +79,8 @@ pub fn libtorch_folder() -> PathBuf {
     path.parent().unwrap_or(path).to_owned()
 }
 
-pub fn reset_peaks() -> Result<(), TchError> {
-    check(plimsoll_reset_peaks())
+pub fn reset_peaks(gpu: usize) -> Result<(), TchError> {
+    check(plimsoll_reset_peaks(gpu as i8))
 }
 
 /// Returns the host's freed memory to the system, including holes in the middle of the heap.

@@ -66,7 +66,7 @@ fn portable(device: &Device, dtype: Dtype) -> Result<String> {
 fn in_every_variant(device: &Device, capability: Capability, group: KernelGroup) -> Result<String> {
     let mut findings = Vec::new();
     for variant in KernelVariant::all(capability) {
-        let gpu = device.kernels()?.gpu(variant)?;
+        let gpu = device.kernels(0)?.gpu(variant)?;
         let error = Suite::general().check(&*gpu, group);
         let error = error.map_err(|error| anyhow::anyhow!("in {variant}: {error}"))?;
         findings.push(format!("{error:.4} in {variant}"));

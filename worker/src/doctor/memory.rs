@@ -77,7 +77,7 @@ impl Patient {
         });
         write_random_model(&config, folder.path())?;
         device.release_cached()?;
-        let empty = shim::card_memory()?;
+        let empty = shim::card_memory(0)?;
         let runner = start::load(device, folder.path(), &options.plan)?;
         let device = runner.device.clone();
         let backend = runner.backend_name();
@@ -155,7 +155,7 @@ impl Patient {
         // The worker's own peak takes the context as fixed, but the driver loads kernels as they
         // are needed.
         let before = outside_the_allocator(&self.empty);
-        let after = outside_the_allocator(&shim::card_memory()?);
+        let after = outside_the_allocator(&shim::card_memory(0)?);
         let peak = state.usage.peak + after.saturating_sub(before);
         let planned = self.plan.peak();
         let found = format!(
@@ -214,11 +214,11 @@ impl Patient {
         self.run([job(200, 1000, 4)])?;
         self.device.release_cached()?;
         let state = self.engine.report();
-        let busy = shim::card_memory()?;
+        let busy = shim::card_memory(0)?;
         for later in [Duration::ZERO, 2 * IDLE] {
             self.engine.turn([], Instant::now() + later)?;
         }
-        let idle = shim::card_memory()?;
+        let idle = shim::card_memory(0)?;
         let returned = Bytes(idle.free.saturating_sub(busy.free));
         let held = state.weights + state.kv_cache;
         let kept = Bytes(idle.allocated.saturating_sub(self.empty.allocated));

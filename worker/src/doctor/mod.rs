@@ -45,7 +45,7 @@ pub fn examine(choice: DeviceChoice, options: EngineOptions, out: &mut dyn Write
 }
 
 fn open_gpu(choice: DeviceChoice, options: &EngineOptions) -> Result<(Device, Capability)> {
-    let device = Device::open(choice, options)?;
+    let device = Device::open(choice.into(), options)?;
     let Processor::Card(capability) = device.processor else {
         bail!("the CPU is not a card")
     };

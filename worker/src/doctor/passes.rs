@@ -65,7 +65,7 @@ fn compare(config: &Value, gpu: &Device, options: &EngineOptions) -> Result<Stri
         ..options.plan
     };
     let on_gpu = results(gpu.clone(), folder.path(), &options.plan)?;
-    let cpu = Device::open(DeviceChoice::Cpu, options)?;
+    let cpu = Device::open(DeviceChoice::Cpu.into(), options)?;
     let on_cpu = results(cpu, folder.path(), &exact)?;
     let mut worst = 0_f32;
     for (actual, expected) in on_gpu.iter().zip(&on_cpu) {

@@ -19,7 +19,7 @@ const SIMULATED_BYTES: usize = 1 << 20;
 const REPEATS: usize = 20;
 
 pub fn check(device: &Device, capability: Capability, report: &mut Report) -> Result<()> {
-    let is_simulated = matches!(device.name, DeviceChoice::Sim(_));
+    let is_simulated = matches!(device.name.main(), DeviceChoice::Sim(_));
     let bytes = if is_simulated { SIMULATED_BYTES } else { BYTES };
     let finding = measure(device, capability, bytes);
     device.release_cached()?;
@@ -35,7 +35,7 @@ pub fn check(device: &Device, capability: Capability, report: &mut Report) -> Re
 
 fn measure(device: &Device, capability: Capability, bytes: usize) -> Result<String> {
     let variant = KernelVariant::native(NumberType::F16, capability);
-    let gpu = device.kernels()?.gpu(variant)?;
+    let gpu = device.kernels(0)?.gpu(variant)?;
     let zeros = |bytes: usize| Tensor::f_zeros([bytes as i64], (Kind::Uint8, device.torch()));
     let weights = zeros(bytes)?;
     let input = zeros(2 * COLUMNS)?;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use plimsoll_plan::Allowance;
+use plimsoll_plan::{Allowance, MemoryPlan};
 use plimsoll_units::{Bytes, Pages, Tokens};
 
 use super::{DeclineReason, Engine, Event, POLL_INTERVAL, host_cache::HostCache, runner::Runner};
@@ -13,10 +13,13 @@ use crate::{Result, device::Usage};
 const INITIAL_TOKENS: Tokens = Tokens(8192);
 const INITIAL_BYTES: Bytes = Bytes::mib(256);
 
-/// What the device had at one moment, and what the plan makes of that.
+/// What the devices had at one moment, and what the plan makes of that.
 pub(super) struct MemorySnapshot {
     taken_at: Instant,
     pub usage: Usage,
+    /// What tensors can have of each device, with half of its margin and with none of it.
+    pub free: Vec<Bytes>,
+    pub free_beside_margin: Vec<Bytes>,
     /// The pool may use half of the safety margin, so that a small late allocation by the driver
     /// does not cost it a page.
     pub allowance: Allowance,
@@ -25,41 +28,39 @@ pub(super) struct MemorySnapshot {
     pub max_tolerated: Pages,
     /// The most pages that a sequence could have, if weights left the GPU for it.
     pub reachable_pages: Pages,
-    margin: Bytes,
 }
 
 impl MemorySnapshot {
     pub fn take(runner: &mut Runner, now: Instant) -> Result<Self> {
-        let usage = runner.measure()?;
+        let usages = runner.measure_each()?;
         let plan = &runner.plan;
-        let free = free_with(usage, plan.margin / 2);
-        let allowance = plan.allowance(free);
-        let with_whole_margin = plan.allowance(free_with(usage, plan.margin));
-        let with_offload = runner.plans.roomiest(free).allowance(free).pages;
+        let free = free_with(&usages, plan, |margin| margin / 2);
+        let allowance = plan.allowance(&free);
+        let with_whole_margin = plan.allowance(&free_with(&usages, plan, |margin| margin));
+        let with_offload = runner.plans.roomiest(&free).allowance(&free).pages;
         let for_one_sequence = with_offload.min(runner.plans.context_pages());
         Ok(Self {
             taken_at: now,
-            usage,
+            free,
+            free_beside_margin: free_with(&usages, plan, |_| Bytes(0)),
+            usage: usages.into_iter().sum(),
             allowance,
             max_tolerated: with_whole_margin.pages.max(allowance.pages),
             reachable_pages: for_one_sequence.max(allowance.pages),
-            margin: plan.margin,
         })
-    }
-
-    /// The memory that the allowance is for.
-    pub fn free(&self) -> Bytes {
-        free_with(self.usage, self.margin / 2)
-    }
-
-    pub fn free_beside_margin(&self) -> Bytes {
-        free_with(self.usage, Bytes(0))
     }
 }
 
-/// What tensors can have, if they may use this much of the margin.
-fn free_with(usage: Usage, margin: Bytes) -> Bytes {
-    usage.permitted.min(usage.obtainable + margin)
+/// What tensors can have of each device, if they may use this part of its margin.
+fn free_with(usages: &[Usage], plan: &MemoryPlan, part_of: fn(Bytes) -> Bytes) -> Vec<Bytes> {
+    let devices = usages.iter().zip(&plan.shares);
+    devices
+        .map(|(usage, share)| {
+            usage
+                .permitted
+                .min(usage.obtainable + part_of(share.margin))
+        })
+        .collect()
 }
 
 impl Engine {

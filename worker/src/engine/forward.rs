@@ -1,5 +1,6 @@
-//! One forward pass, on whichever of the kernels, the main backend and the host's backend it needs.
+//! One forward pass, on whichever of the kernels, the devices' backends and the host's backend it needs.
 
+use plimsoll_kernels::Gpu;
 use plimsoll_model::ResolvedModel;
 use plimsoll_plan::{Placement, StageDevice, Target, needs_libtorch};
 use tch::Tensor;
@@ -38,13 +39,16 @@ pub(super) struct Forward<'a> {
     pub placement: &'a Placement,
     pub target: &'a Target,
     pub cache: &'a KvCache,
-    pub backend: &'a dyn Backend,
+    /// One for each of the worker's devices.
+    pub backends: &'a [Box<dyn Backend>],
+    /// As many, on the cuda backend, and otherwise none.
+    pub gpus: &'a [Box<dyn Gpu>],
     pub host_backend: Option<&'a dyn Backend>,
 }
 
 impl<'a> Forward<'a> {
     /// Returns `[logit rows, vocabulary]` if there are any such rows.
-    pub fn run(&self, chunks: &[Chunk], kernels: Option<KernelStep>) -> Result<Option<Tensor>> {
+    pub fn run(&self, chunks: &[Chunk], kernels: &[KernelStep]) -> Result<Option<Tensor>> {
         let mut inputs = Vec::new();
         for stage in self.placement.stages() {
             inputs.push(match self.backend_for(stage.device) {
@@ -57,6 +61,11 @@ impl<'a> Forward<'a> {
             .forward(chunks, &inputs, kernels, self.cache)
     }
 
+    /// The GPU that samples, and that runs any graph. Only the cuda backend has one.
+    pub fn main_gpu(&self) -> &'a dyn Gpu {
+        &*self.gpus[0]
+    }
+
     /// A step can be queued ahead only if the host has no need of its tokens.
     pub fn can_queue_ahead(&self) -> bool {
         self.loaded.uses_graphs && self.model.per_layer_embeddings.is_none()
@@ -66,7 +75,7 @@ impl<'a> Forward<'a> {
     fn backend_for(&self, device: StageDevice) -> Option<&'a dyn Backend> {
         match device {
             StageDevice::Host => self.host_backend,
-            StageDevice::Main => self.loaded.needs_libtorch.then_some(self.backend),
+            StageDevice::Own(index) => self.loaded.needs_libtorch.then_some(&*self.backends[index]),
         }
     }
 

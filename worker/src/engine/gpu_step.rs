@@ -8,15 +8,15 @@
 //! before it had finished with.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::{collections::HashMap, iter};
 
 use plimsoll_kernels::{
-    Gpu, Graph, KernelGroup, Transfer,
+    Graph, KernelGroup, Transfer,
     ops::Sample,
     sizes::{RESULT_WORDS, SAMPLER_BLOCKS},
     step::{self, FROM_LAST_STEP},
 };
-use plimsoll_plan::{Buffers, StepLimits, buffers};
+use plimsoll_plan::{Buffers, StageDevice, StepLimits, buffers};
 use tch::Tensor;
 
 use super::{
@@ -46,10 +46,16 @@ pub(super) struct GpuSteps {
     /// The graphs, by their number of rows.
     graphs: HashMap<usize, Box<dyn Graph>>,
     workspace: Workspace,
-    /// What the table of slabs on the GPU holds.
-    slab_addresses: Vec<i64>,
+    /// The fields above are the main GPU's. A split model has these too.
+    other_gpus: Vec<OtherGpu>,
     /// The sequences of the latest step, if it was queued ahead and nobody has asked for it yet.
     ahead: Vec<Decode>,
+}
+
+/// A GPU that only runs layers. Its transfer is dropped first, as the main one's are.
+struct OtherGpu {
+    transfer: Box<dyn Transfer>,
+    workspace: Workspace,
 }
 
 /// All that decides what one sequence gets from a decode step.
@@ -96,16 +102,24 @@ fn is_decode(chunk: &Chunk) -> bool {
 }
 
 impl GpuSteps {
-    pub fn new(gpu: &dyn Gpu, forward: Forward, limits: StepLimits) -> Result<Self> {
+    pub fn new(forward: Forward, limits: StepLimits) -> Result<Self> {
         let sizes = Buffers::new(forward.model, forward.target, limits);
+        let mut other_gpus = Vec::new();
+        for (gpu, backend) in forward.gpus.iter().zip(forward.backends).skip(1) {
+            other_gpus.push(OtherGpu {
+                transfer: gpu.transfer()?,
+                workspace: Workspace::allocate(&sizes, backend.layout())?,
+            });
+        }
+        let gpu = forward.main_gpu();
         Ok(Self {
             limits,
             packet_limits: PacketLimits::new(forward.cache.groups(), limits.sequences),
-            workspace: Workspace::allocate(&sizes, forward.backend.layout())?,
+            workspace: Workspace::allocate(&sizes, forward.backends[0].layout())?,
             transfers: [gpu.transfer()?, gpu.transfer()?],
             latest: 0,
             graphs: HashMap::new(),
-            slab_addresses: Vec::new(),
+            other_gpus,
             ahead: Vec::new(),
         })
     }
@@ -121,9 +135,9 @@ impl GpuSteps {
     }
 
     /// Builds the graphs that steps would otherwise build as they need them.
-    pub fn build_graphs(&mut self, gpu: &dyn Gpu, forward: Forward) -> Result<()> {
+    pub fn build_graphs(&mut self, forward: Forward) -> Result<()> {
         for rows in buffers::graph_sizes(self.limits.sequences) {
-            self.build_graph(gpu, forward, rows)?;
+            self.build_graph(forward, rows)?;
         }
         Ok(())
     }
@@ -133,24 +147,17 @@ impl GpuSteps {
     }
 
     /// Runs a forward pass alone. The logits lie in the workspace until the next step.
-    pub fn logits(
-        &mut self,
-        gpu: &dyn Gpu,
-        forward: Forward,
-        chunks: &[Chunk],
-    ) -> Result<Option<Tensor>> {
+    pub fn logits(&mut self, forward: Forward, chunks: &[Chunk]) -> Result<Option<Tensor>> {
         let packet = self.begin(forward, chunks, None)?;
         self.upload(&packet)?;
-        let launcher = Launcher::immediate(gpu);
-        let kernels = self.kernel_step(&launcher, forward, packet.shape);
-        forward.run(chunks, Some(kernels))
+        let launcher = Launcher::immediate(forward.main_gpu());
+        self.forward(&launcher, forward, chunks, packet.shape)
     }
 
     /// Samples a token for each request. With `will_repeat`, the caller expects each sequence to
     /// decode that token next.
     pub fn step(
         &mut self,
-        gpu: &dyn Gpu,
         forward: Forward,
         chunks: &[Chunk],
         requests: &[SampleRequest],
@@ -160,14 +167,14 @@ impl GpuSteps {
         let rows = match self.claim_step_ahead(chunks, requests, vocabulary) {
             Some(rows) => rows,
             None => {
-                self.queue(gpu, forward, chunks, requests)?;
+                self.queue(forward, chunks, requests)?;
                 (0..requests.len()).collect()
             }
         };
         let own_transfer = self.latest;
         let mut ahead = Vec::new();
         if will_repeat && forward.can_queue_ahead() {
-            match self.queue_ahead(gpu, forward, chunks, requests, &rows) {
+            match self.queue_ahead(forward, chunks, requests, &rows) {
                 // Returning the error would have this step run again, but the step that was partly
                 // queued may have written over the recurrent state that this one reads.
                 Err(Error::OutOfMemory(_)) => {}
@@ -210,7 +217,6 @@ impl GpuSteps {
     /// tokens are on the GPU.
     fn queue_ahead(
         &mut self,
-        gpu: &dyn Gpu,
         forward: Forward,
         chunks: &[Chunk],
         requests: &[SampleRequest],
@@ -247,14 +253,13 @@ impl GpuSteps {
             next_chunks.push(next_chunk);
             next_requests.push(next_request);
         }
-        self.queue(gpu, forward, &next_chunks, &next_requests)?;
+        self.queue(forward, &next_chunks, &next_requests)?;
         Ok(ahead)
     }
 
     /// Queues a whole step, with the download of its sampled tokens.
     fn queue(
         &mut self,
-        gpu: &dyn Gpu,
         forward: Forward,
         chunks: &[Chunk],
         requests: &[SampleRequest],
@@ -276,10 +281,10 @@ impl GpuSteps {
         let mut num_sampled = fill_requests(&mut packet, ready, 0, vocabulary, capacity);
         self.upload(&packet)?;
 
-        let launcher = Launcher::immediate(gpu);
+        let launcher = Launcher::immediate(forward.main_gpu());
         let logits = match graph_rows {
             Some(rows) => {
-                self.build_graph(gpu, forward, rows)?;
+                self.build_graph(forward, rows)?;
                 if let Some(inputs) = forward.loaded.model.look_up_per_layer(chunks)? {
                     self.workspace.per_layer_inputs.fill(&inputs)?;
                 }
@@ -318,8 +323,11 @@ impl GpuSteps {
     ) -> Result<Packet> {
         self.discard_step_ahead();
         self.latest = 1 - self.latest;
-        if let Some(slabs) = forward.cache.slabs() {
-            self.update_slab_table(slabs.addresses())?;
+        let others = self.other_gpus.iter_mut().map(|gpu| &mut gpu.workspace);
+        for (index, workspace) in iter::once(&mut self.workspace).chain(others).enumerate() {
+            if let Some(slabs) = forward.cache.slabs_on(StageDevice::Own(index)) {
+                workspace.update_slab_table(slabs.addresses())?;
+            }
         }
         Packet::new(
             chunks,
@@ -329,28 +337,24 @@ impl GpuSteps {
         )
     }
 
-    fn update_slab_table(&mut self, addresses: &[i64]) -> Result<()> {
-        if addresses != self.slab_addresses {
-            let mut table = self.workspace.slab_table.matrix(1, addresses.len())?;
-            table.f_copy_(&Tensor::f_from_slice(addresses)?)?;
-            self.slab_addresses = addresses.to_vec();
+    fn upload(&mut self, packet: &Packet) -> Result<()> {
+        let main = (&mut self.transfers[self.latest], &self.workspace);
+        let others = self.other_gpus.iter_mut();
+        let others = others.map(|gpu| (&mut gpu.transfer, &gpu.workspace));
+        for (transfer, workspace) in iter::once(main).chain(others) {
+            let buffer = workspace.packet.array(packet.words().len())?;
+            // SAFETY: the buffer has that many words, and outlives the transfer.
+            unsafe { transfer.upload(packet.words(), buffer)? };
         }
         Ok(())
     }
 
-    fn upload(&mut self, packet: &Packet) -> Result<()> {
-        let buffer = self.workspace.packet.array(packet.words().len())?;
-        // SAFETY: the buffer has that many words, and outlives the transfer.
-        unsafe { self.transfers[self.latest].upload(packet.words(), buffer)? };
-        Ok(())
-    }
-
-    fn build_graph(&mut self, gpu: &dyn Gpu, forward: Forward, rows: usize) -> Result<()> {
+    fn build_graph(&mut self, forward: Forward, rows: usize) -> Result<()> {
         if self.graphs.contains_key(&rows) {
             return Ok(());
         }
         let shape = StepShape::of_graph(&self.packet_limits, rows);
-        let graph = Launcher::record(gpu, |launcher| {
+        let graph = Launcher::record(forward.main_gpu(), |launcher| {
             self.forward_and_sample(launcher, forward, &[], shape)?;
             Ok(())
         })?;
@@ -358,18 +362,28 @@ impl GpuSteps {
         Ok(())
     }
 
-    fn kernel_step<'a>(
-        &'a self,
-        launcher: &'a Launcher,
-        forward: Forward<'a>,
+    /// `launcher` is the main GPU's.
+    fn forward(
+        &self,
+        launcher: &Launcher,
+        forward: Forward,
+        chunks: &[Chunk],
         shape: StepShape,
-    ) -> KernelStep<'a> {
-        KernelStep {
-            launcher,
-            workspace: &self.workspace,
-            target: forward.target,
-            shape,
+    ) -> Result<Option<Tensor>> {
+        let gpus = forward.gpus[1..].iter();
+        let launchers: Vec<_> = gpus.map(|gpu| Launcher::immediate(&**gpu)).collect();
+        let workspaces = self.other_gpus.iter().map(|gpu| &gpu.workspace);
+        let others = launchers.iter().zip(workspaces);
+        let mut steps = Vec::new();
+        for (launcher, workspace) in iter::once((launcher, &self.workspace)).chain(others) {
+            steps.push(KernelStep {
+                launcher,
+                workspace,
+                target: forward.target,
+                shape,
+            });
         }
+        forward.run(chunks, &steps)
     }
 
     fn forward_and_sample(
@@ -382,7 +396,7 @@ impl GpuSteps {
         if !forward.target.runs(KernelGroup::Sample) {
             return Err(Error::Torch("the sampling kernel is disabled".to_owned()));
         }
-        let logits = forward.run(chunks, Some(self.kernel_step(launcher, forward, shape)))?;
+        let logits = self.forward(launcher, forward, chunks, shape)?;
         if let Some(logits) = &logits {
             self.sample(launcher, logits, shape)?;
         }

@@ -154,7 +154,7 @@ impl PagedLayers<'_> {
                 Some((layer, slot, self.numbers_in_page(layer, slot, part)?))
             });
             let is_on_host = stage.device == StageDevice::Host;
-            if let Some(slabs) = self.cache.slabs().filter(|_| !is_on_host) {
+            if let Some(slabs) = &cache.slabs {
                 // In a slab, the layers lie end to end already.
                 let length: i64 = in_page.map(|(_, _, length)| length).sum();
                 pieces.push(Piece {

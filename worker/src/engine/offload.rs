@@ -104,7 +104,7 @@ impl Engine {
 
     fn make_room(&mut self, now: Instant) -> Result<()> {
         let plans = &self.runner.plans;
-        let free = self.memory.free();
+        let free = &self.memory.free;
         let need = self.longest_need();
         let plan = plans
             .holding(self.need_with_room(ROOM_AFTER_LEAVING), free)
@@ -156,7 +156,7 @@ impl Engine {
         let current = self.runner.plan.placement.level();
         let wanted = self.need_with_room(ROOM_AFTER_RETURNING);
         let goal = &plans
-            .holding(wanted, self.memory.free_beside_margin())?
+            .holding(wanted, &self.memory.free_beside_margin)?
             .placement;
         plans.levels().iter().rfind(|plan| {
             let is_on_the_way = (goal.level()..current).contains(&plan.placement.level());
@@ -171,7 +171,7 @@ impl Engine {
         let size = self.batcher.pool().size();
         // Otherwise every sequence is preempted, and resumes from its pages' copies on the host.
         let kept = if keeps_cache {
-            size.min(plan.allowance(self.memory.free()).pages)
+            size.min(plan.allowance(&self.memory.free).pages)
         } else {
             Pages(0)
         };

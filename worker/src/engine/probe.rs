@@ -15,21 +15,23 @@ use super::{
 use crate::{
     Result,
     batch::Chunk,
-    device::Device,
     memory::{BlockTable, KvCache, PageId, StatePages},
 };
 
 /// Each layer frees its temporaries before the next begins, so the peak of them all is reached by
 /// the first layer of each kind, and the one after it.
 pub fn layers_to_probe(runner: &Runner) -> usize {
+    let devices = runner.plan.placement.devices();
+    devices
+        .map(|device| layers_to_probe_on(runner, device))
+        .max()
+        .unwrap_or(0)
+}
+
+fn layers_to_probe_on(runner: &Runner, device: StageDevice) -> usize {
     let mut kinds = Vec::new();
     let mut num_layers = 0;
-    for (place, index) in runner
-        .plan
-        .placement
-        .layers_on(StageDevice::Main)
-        .enumerate()
-    {
+    for (place, index) in runner.plan.placement.layers_on(device).enumerate() {
         let layer = &runner.model.layers[index];
         let kind: Vec<_> = layer
             .dense_linears()
@@ -44,15 +46,15 @@ pub fn layers_to_probe(runner: &Runner) -> usize {
     num_layers
 }
 
-/// Runs the worst step of this size on a GPU, through this many of its layers, and returns the
-/// workspace that it took.
+/// Runs the worst step of this size through this many of each GPU's layers, and returns the
+/// most workspace that it took on one.
 pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> Result<Bytes> {
     // A workspace's graphs are built for one cache, so none may be kept from before the probe or
     // after it.
     runner.release_workspace()?;
     runner.limit_steps(step)?;
     let groups = runner.plan.cache_groups.shortened(layers);
-    let mut scratch = KvCache::new(&groups, runner.plan.slab_pages, runner.backend.layout())?;
+    let mut scratch = KvCache::new(&groups, runner.plan.slab_pages, runner.backends[0].layout())?;
     scratch.resize(Pages(1), || Ok(()))?;
 
     let cache = mem::replace(&mut runner.cache, scratch);
@@ -67,7 +69,7 @@ pub fn probe(runner: &mut Runner, step: StepLimits, layers: usize) -> Result<Byt
 fn measure_worst_step(runner: &mut Runner, step: StepLimits) -> Result<Bytes> {
     let tokens = step.tokens.0;
     // Our attention kernel takes no more memory for a longer context.
-    let long_context = if runner.cache.slabs().is_some() {
+    let long_context = if runner.plan.slab_pages.is_some() {
         0
     } else {
         2 * PORTABLE_KEY_BLOCK
@@ -110,7 +112,7 @@ fn measure_worst_step(runner: &mut Runner, step: StepLimits) -> Result<Bytes> {
     };
     let requests = vec![request; step.sequences];
 
-    let baseline = runner.device.restart_peak()?;
+    runner.device.restart_peak()?;
     if runner.model.pooler.is_some() {
         runner.pool(&chunks)?;
     } else {
@@ -120,5 +122,5 @@ fn measure_worst_step(runner: &mut Runner, step: StepLimits) -> Result<Bytes> {
         let pixels = vec![0; 3 * preprocessor.tiling.tile.pow(2) as usize];
         runner.encode(&pixels)?;
     }
-    Device::peak_above(baseline)
+    runner.device.peak_since_restart()
 }

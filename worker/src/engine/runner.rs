@@ -1,4 +1,4 @@
-//! A model on a device, with its KV cache. It runs one step at a time.
+//! A model on a worker's devices, with its KV cache. It runs one step at a time.
 
 use plimsoll_kernels::{Gpu, KernelGroup};
 use plimsoll_model::{
@@ -23,7 +23,7 @@ use crate::{
     Error, Result,
     backend::{self, Backend},
     batch::Chunk,
-    device::{Device, Usage},
+    device::{Device, Usage, memory_outside_the_allocator},
     memory::{KvCache, PageMoves},
     model::{Loader, Model},
     weights::{Checkpoint, FileStamps},
@@ -45,12 +45,13 @@ pub struct Runner {
     pub fingerprint: u64,
     pub(super) headers: Headers,
     pub(super) file_stamps: FileStamps,
-    /// Under the cuda backend, this is the portable one, which does what no kernel does.
-    pub(super) backend: Box<dyn Backend>,
+    /// One for each device. Under the cuda backend, these are portable ones, which do what no
+    /// kernel does.
+    pub(super) backends: Vec<Box<dyn Backend>>,
     /// The backend of offloaded weights, from the first time that there are any.
     pub(super) host_backend: Option<Box<dyn Backend>>,
-    /// What launches the cuda backend's kernels.
-    pub(super) gpu: Option<Box<dyn Gpu>>,
+    /// What launches the cuda backend's kernels on each GPU. Other backends have none.
+    pub(super) gpus: Vec<Box<dyn Gpu>>,
     /// The cuda backend's workspace, from the first step until it is released.
     pub(super) gpu_steps: Option<GpuSteps>,
     /// The size of step that the workspace is allocated for.
@@ -63,7 +64,7 @@ pub struct Runner {
 /// What a step is run with.
 struct Ready<'a> {
     forward: Forward<'a>,
-    kernels: Option<(&'a dyn Gpu, &'a mut GpuSteps)>,
+    kernels: Option<&'a mut GpuSteps>,
 }
 
 impl Runner {
@@ -71,7 +72,7 @@ impl Runner {
         match self.target.backend {
             BackendKind::Cuda if self.target.disabled_kernels.is_empty() => "cuda".to_owned(),
             BackendKind::Cuda => format!("cuda (without {})", self.target.disabled_kernels),
-            _ => self.backend.name(),
+            _ => self.backends[0].name(),
         }
     }
 
@@ -93,7 +94,12 @@ impl Runner {
         weights + self.cache.host_bytes()
     }
 
+    /// The use of all devices together.
     pub fn measure(&mut self) -> Result<Usage> {
+        Ok(self.measure_each()?.into_iter().sum())
+    }
+
+    pub fn measure_each(&mut self) -> Result<Vec<Usage>> {
         self.device.measure(self.weights() + self.cache.bytes())
     }
 
@@ -126,7 +132,7 @@ impl Runner {
             Some(KvCache::new(
                 &plan.cache_groups,
                 plan.slab_pages,
-                self.backend.layout(),
+                self.backends[0].layout(),
             )?)
         };
         if let Some(loaded) = &self.loaded {
@@ -153,8 +159,9 @@ impl Runner {
     /// The driver takes the graphs' memory outside the allocator, and may take half the margin
     /// later.
     pub(super) fn cap_allocator(&self) -> Result<()> {
-        self.device
-            .cap_allocator(self.plan.graphs + self.plan.margin / 2)
+        let shares = self.plan.shares.iter();
+        let reserved = shares.map(|share| self.plan.graphs + share.margin / 2);
+        self.device.cap_allocators(reserved)
     }
 
     fn open_host_backend(&mut self, offloaded_layers: usize) -> Result<()> {
@@ -180,16 +187,17 @@ impl Runner {
             headers: &self.headers,
             settings: FormatSettings::of(&self.model),
         };
-        match (device, self.host_backend.as_deref()) {
-            (StageDevice::Host, Some(backend)) => Loader {
+        match device {
+            StageDevice::Own(index) => Loader {
                 checkpoint,
-                backend,
-                target: None,
-            },
-            _ => Loader {
-                checkpoint,
-                backend: &*self.backend,
+                backend: &*self.backends[index],
                 target: Some(&self.target),
+            },
+            // The host's backend is opened before any part goes there.
+            StageDevice::Host => Loader {
+                checkpoint,
+                backend: self.host_backend.as_deref().unwrap_or(&*self.backends[0]),
+                target: None,
             },
         }
     }
@@ -268,10 +276,10 @@ impl Runner {
         if self.target.runs(KernelGroup::Sample)
             && let Ready {
                 forward,
-                kernels: Some((gpu, steps)),
+                kernels: Some(steps),
             } = self.ready()?
         {
-            return steps.step(gpu, forward, chunks, requests, will_repeat);
+            return steps.step(forward, chunks, requests, will_repeat);
         }
         let Some(logits) = self.forward(chunks)? else {
             return Ok(Vec::new());
@@ -310,7 +318,7 @@ impl Runner {
     pub(super) fn measure_graphs(&mut self) -> Result<Bytes> {
         let Ready {
             forward,
-            kernels: Some((gpu, steps)),
+            kernels: Some(steps),
         } = self.ready()?
         else {
             return Ok(Bytes(0));
@@ -318,22 +326,22 @@ impl Runner {
         if !forward.loaded.uses_graphs {
             return Ok(Bytes(0));
         }
-        steps.build_graphs(gpu, forward)?;
-        let with_graphs = Device::memory_outside_the_allocator()?;
+        steps.build_graphs(forward)?;
+        let with_graphs = memory_outside_the_allocator(0)?;
         steps.drop_graphs();
-        Ok(with_graphs.saturating_sub(Device::memory_outside_the_allocator()?))
+        Ok(with_graphs.saturating_sub(memory_outside_the_allocator(0)?))
     }
 
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Option<Tensor>> {
         match self.ready()? {
             Ready {
                 forward,
-                kernels: Some((gpu, steps)),
-            } => steps.logits(gpu, forward, chunks),
+                kernels: Some(steps),
+            } => steps.logits(forward, chunks),
             Ready {
                 forward,
                 kernels: None,
-            } => forward.run(chunks, None),
+            } => forward.run(chunks, &[]),
         }
     }
 
@@ -348,16 +356,16 @@ impl Runner {
             placement: &self.plan.placement,
             target: &self.target,
             cache: &self.cache,
-            backend: &*self.backend,
+            backends: &self.backends,
+            gpus: &self.gpus,
             host_backend: self.host_backend.as_deref(),
         };
-        let gpu = self.gpu.as_deref();
-        if let Some(gpu) = gpu.filter(|_| self.gpu_steps.is_none()) {
-            self.gpu_steps = Some(GpuSteps::new(gpu, forward, self.step_limits)?);
+        if !self.gpus.is_empty() && self.gpu_steps.is_none() {
+            self.gpu_steps = Some(GpuSteps::new(forward, self.step_limits)?);
         }
         Ok(Ready {
             forward,
-            kernels: gpu.zip(self.gpu_steps.as_mut()),
+            kernels: self.gpu_steps.as_mut(),
         })
     }
 }

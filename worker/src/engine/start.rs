@@ -8,14 +8,21 @@ use plimsoll_model::{
     Dtype, ResolvedModel, config::ModelSpec, headers::Headers, preprocessor::Preprocessor,
 };
 use plimsoll_plan::{
-    BackendKind, Measurements, MemoryPlan, Placement, Planner, Target, WorkerPlan,
-    options::PlanOptions,
+    BackendKind, Measurements, MemoryPlan, OtherGpu, Placement, Planner, Target, WorkerPlan,
+    options::PlanOptions, split_layers,
 };
 use plimsoll_units::Tokens;
 
 pub use super::probe::probe;
 use super::{probe::layers_to_probe, runner::Runner};
-use crate::{Error, backend, device::Device, kernel_check, memory::KvCache, weights::FileStamps};
+use crate::{
+    Error,
+    backend::{self, portable::Portable},
+    device::Device,
+    kernel_check,
+    memory::KvCache,
+    weights::FileStamps,
+};
 
 /// Checks that a model can fit, from its `config.json` or its GGUF header alone.
 pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Result<()> {
@@ -42,13 +49,17 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     // A model that cannot fit is refused before the self-checks take their time.
     first_plan(&mut device, &model, &wanted)?;
     let checked = wanted.without(kernel_check::find_failures(&device, &model, &wanted)?);
-    let backend = backend::choose(&checked, device.torch(), &model)?;
-    let gpu = open_kernels(&device, &checked)?;
+    let mut backends = vec![backend::choose(&checked, device.torch(), &model)?];
+    let layout = backends[0].layout();
+    for index in 1..device.count() {
+        backends.push(Box::new(Portable::with_layout(layout.on_device(index))));
+    }
+    let gpus = open_kernels(&device, &checked)?;
     // The cpu backend may have failed its own self-check, and given way to the portable one.
-    let target = if gpu.is_some() {
-        checked
+    let target = if gpus.is_empty() {
+        checked.with_backend(backends[0].kind())
     } else {
-        checked.with_backend(backend.kind())
+        checked
     };
     target.check_kv_cache(&model).map_err(anyhow::Error::msg)?;
     device.release_cached()?;
@@ -57,7 +68,7 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     let plan = plans.for_context(Tokens(0)).clone();
     let mut runner = Runner {
         host_backend: None,
-        cache: KvCache::new(&plan.cache_groups, plan.slab_pages, backend.layout())?,
+        cache: KvCache::new(&plan.cache_groups, plan.slab_pages, layout)?,
         step_limits: plan.step(),
         device,
         model,
@@ -69,8 +80,8 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
         fingerprint,
         headers,
         file_stamps,
-        backend,
-        gpu,
+        backends,
+        gpus,
         gpu_steps: None,
         loaded: None,
     };
@@ -81,42 +92,57 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
     Ok(runner)
 }
 
-/// Returns what launches the CUDA kernels, if the target uses them.
-fn open_kernels(device: &Device, target: &Target) -> Result<Option<Box<dyn Gpu>>> {
+/// Returns what launches the CUDA kernels on each GPU, if the target uses them.
+fn open_kernels(device: &Device, target: &Target) -> Result<Vec<Box<dyn Gpu>>> {
     let (BackendKind::Cuda, Some(numbers)) = (target.backend, NumberType::of(target.dtype)) else {
-        return Ok(None);
+        return Ok(Vec::new());
     };
-    let kernels = device.serving_kernels()?;
-    Ok(Some(
-        kernels.gpu(KernelVariant::native(numbers, kernels.capability))?,
-    ))
+    let open = |index| {
+        let kernels = device.serving_kernels(index)?;
+        kernels.gpu(KernelVariant::native(numbers, kernels.capability))
+    };
+    (0..device.count()).map(open).collect()
 }
 
-/// Plans before anything is measured.
+/// Plans before anything is measured. This divides the layers among several GPUs.
 fn first_plan(device: &mut Device, model: &ResolvedModel, target: &Target) -> Result<WorkerPlan> {
-    plan_with(device, model, target, Measurements::default())
+    let memories = device.memories()?;
+    let planner = Planner {
+        other_gpus: &split_layers(model, target, &memories).map_err(anyhow::Error::msg)?,
+        ..Planner::new(model, target, memories[0])
+    };
+    plan_on(device, &planner)
 }
 
-/// Plans for these measurements, and for the memory that the device has now.
-fn plan_with(
-    device: &mut Device,
-    model: &ResolvedModel,
-    target: &Target,
-    measured: Measurements,
-) -> Result<WorkerPlan> {
+/// Plans for these measurements, and for the memory that the devices have now. Each GPU keeps its
+/// layers.
+fn later_plan(runner: &mut Runner, measured: Measurements) -> Result<WorkerPlan> {
+    let memories = runner.device.memories()?;
+    let gpus = memories
+        .iter()
+        .zip(runner.plan.placement.layers_per_device());
+    let other_gpus: Vec<_> = gpus
+        .skip(1)
+        .map(|(&memory, layers)| OtherGpu { memory, layers })
+        .collect();
     let planner = Planner {
-        model,
-        target,
-        memory: device.memory()?,
+        model: &runner.model,
+        target: &runner.target,
+        memory: memories[0],
+        other_gpus: &other_gpus,
         measured,
     };
-    WorkerPlan::new(&planner).with_context(|| format!("too little memory on {}", device.name))
+    plan_on(&runner.device, &planner)
+}
+
+fn plan_on(device: &Device, planner: &Planner) -> Result<WorkerPlan> {
+    WorkerPlan::new(planner).with_context(|| format!("too little memory on {}", device.name))
 }
 
 /// Gives the runner new plans, and returns the one that it should start with. That has at least this
 /// level of offload, so that start-up ends. Weights that could return are left to the engine.
 fn replan(runner: &mut Runner, measured: Measurements, least_level: usize) -> Result<MemoryPlan> {
-    runner.plans = plan_with(&mut runner.device, &runner.model, &runner.target, measured)?;
+    runner.plans = later_plan(runner, measured)?;
     runner.measured = measured;
     let start = runner.plans.for_context(Tokens(0));
     let level = start.placement.level().max(least_level);
@@ -129,7 +155,7 @@ fn replan(runner: &mut Runner, measured: Measurements, least_level: usize) -> Re
 /// only ever grows, because a probe that measures less than the formula proves nothing about other
 /// shapes.
 pub fn correct_plan(runner: &mut Runner) -> Result<()> {
-    let affordable = |plan: &MemoryPlan| plan.allowance(plan.memory.free());
+    let affordable = |plan: &MemoryPlan| plan.allowance(&plan.free());
     loop {
         let allowance = affordable(&runner.plan);
         let step = allowance.step;

@@ -7,12 +7,11 @@ use tch::{Device, Kind, Tensor};
 use super::{PageMoves, Slabs};
 use crate::{Error, Result, layout::Layout, scalar::scalar};
 
-/// A page is a row of [cells](CacheGroups). For our attention kernels, the cells on the GPU lie
+/// A page is a row of [cells](CacheGroups). For our attention kernels, the cells on a GPU lie
 /// together in [`Slabs`]. For any other backend, each cell has a tensor of its own.
 pub struct KvCache {
     /// One entry for each stage of the placement.
     stages: Vec<StageCache>,
-    slabs: Option<Slabs>,
     groups: CacheGroups,
 }
 
@@ -23,12 +22,19 @@ pub struct StageCache {
     /// A `[pages, cell numbers]` tensor for each [cell](CacheSlot::cell), or none if the stage is in
     /// slabs. The backend chooses the order of a layer's numbers.
     pub tensors: Vec<Tensor>,
+    pub slabs: Option<Slabs>,
     pub state_layout: StateLayout,
     device: StageDevice,
     format: PageFormat,
 }
 
 impl StageCache {
+    fn bytes(&self) -> Bytes {
+        let numbers: usize = self.tensors.iter().map(Tensor::numel).sum();
+        let in_tensors = Bytes(self.format.kind.elt_size_in_bytes() as u64) * numbers;
+        self.slabs.as_ref().map_or(in_tensors, Slabs::bytes)
+    }
+
     /// An attention layer's keys and values, as `[pages, numbers]`. If `n` layers share the cell,
     /// the layer's part of the pool's page `p` is row `n × p`.
     pub fn layer(&self, slot: CacheSlot) -> Result<Tensor> {
@@ -52,13 +58,20 @@ impl KvCache {
 
     /// A cache with no pages yet. `layout` is that of the main device.
     pub fn new(groups: &CacheGroups, slab_pages: Option<Pages>, layout: Layout) -> Result<Self> {
-        let slabs = slab_pages.map(|pages| Slabs::new(pages, groups, layout));
         let mut stages = Vec::new();
         for stage in groups.stages() {
-            let (device, num_tensors) = match stage.device {
-                StageDevice::Main if slabs.is_some() => (layout.device, 0),
-                StageDevice::Main => (layout.device, stage.cells_per_page()),
-                StageDevice::Host => (Device::Cpu, stage.cells_per_page()),
+            let (device, slabs) = match stage.device {
+                StageDevice::Own(index) => {
+                    let own = layout.on_device(index);
+                    let slabs = slab_pages.map(|pages| Slabs::new(pages, groups, stage, own));
+                    (own.device, slabs)
+                }
+                StageDevice::Host => (Device::Cpu, None),
+            };
+            let num_tensors = if slabs.is_some() {
+                0
+            } else {
+                stage.cells_per_page()
             };
             let format = PageFormat {
                 width: groups.cell_numbers() as i64,
@@ -69,6 +82,7 @@ impl KvCache {
             stages.push(StageCache {
                 slots: stage.slots.clone(),
                 tensors: tensors.collect::<Result<_>>()?,
+                slabs,
                 state_layout: groups.state(),
                 device: stage.device,
                 format,
@@ -76,13 +90,14 @@ impl KvCache {
         }
         Ok(Self {
             stages,
-            slabs,
             groups: groups.clone(),
         })
     }
 
-    pub fn slabs(&self) -> Option<&Slabs> {
-        self.slabs.as_ref()
+    /// Returns `None` if the device has no slabs.
+    pub fn slabs_on(&self, device: StageDevice) -> Option<&Slabs> {
+        let stage = self.stages.iter().find(|stage| stage.device == device)?;
+        stage.slabs.as_ref()
     }
 
     pub fn stages(&self) -> &[StageCache] {
@@ -95,21 +110,22 @@ impl KvCache {
 
     /// The pages that every layer has. Layers differ only after a resize that failed half-way.
     pub fn pages(&self) -> Pages {
-        let in_slabs = self.slabs.as_ref().map(Slabs::pages);
+        let in_slabs = self.slabs().map(Slabs::pages);
         let sizes = self.tensors().map(pages_of).chain(in_slabs);
         sizes.min().unwrap_or_default()
     }
 
-    /// What the cache takes on the main device.
+    /// What the cache takes on the worker's own devices.
     pub fn bytes(&self) -> Bytes {
-        match &self.slabs {
-            Some(slabs) => slabs.bytes(),
-            None => self.tensor_bytes(StageDevice::Main),
-        }
+        let stages = self.stages.iter();
+        let own = stages.filter(|stage| stage.device != StageDevice::Host);
+        own.map(StageCache::bytes).sum()
     }
 
     pub fn host_bytes(&self) -> Bytes {
-        self.tensor_bytes(StageDevice::Host)
+        let stages = self.stages.iter();
+        let on_host = stages.filter(|stage| stage.device == StageDevice::Host);
+        on_host.map(StageCache::bytes).sum()
     }
 
     /// Zeroes the pages that a step starts to fill, in the layers on the device that `pages` is on.
@@ -128,7 +144,7 @@ impl KvCache {
 
     /// Copies pages inside each layer, a run of neighbours at a time. It allocates nothing.
     pub fn compact(&mut self, moves: &PageMoves) -> Result<()> {
-        if let Some(slabs) = &self.slabs {
+        for slabs in self.slabs() {
             for (&from, &to) in moves {
                 slabs.copy_page(from, to)?;
             }
@@ -154,11 +170,11 @@ impl KvCache {
     /// After an error the cache is still valid up to [`pages`](Self::pages). That is at least the
     /// smaller of the two sizes, or else 0, if a tensor could not be brought back from the host.
     pub fn resize(&mut self, pages: Pages, release: impl Fn() -> Result<()>) -> Result<()> {
-        if let Some(slabs) = &mut self.slabs {
-            slabs.resize(pages)?;
-            release()?;
-        }
         for stage in &mut self.stages {
+            if let Some(slabs) = &mut stage.slabs {
+                slabs.resize(pages)?;
+                release()?;
+            }
             for tensor in &mut stage.tensors {
                 if pages_of(tensor) != pages {
                     stage.format.resize(tensor, pages, &release)?;
@@ -173,13 +189,8 @@ impl KvCache {
         self.stages.iter().flat_map(|stage| &stage.tensors)
     }
 
-    fn tensor_bytes(&self, device: StageDevice) -> Bytes {
-        let stage_bytes = |stage: &StageCache| {
-            let numbers: usize = stage.tensors.iter().map(Tensor::numel).sum();
-            Bytes(stage.format.kind.elt_size_in_bytes() as u64) * numbers
-        };
-        let stages = self.stages.iter().filter(|stage| stage.device == device);
-        stages.map(stage_bytes).sum()
+    fn slabs(&self) -> impl Iterator<Item = &Slabs> {
+        self.stages.iter().flat_map(|stage| &stage.slabs)
     }
 }
 

@@ -3,7 +3,7 @@
 //! Growing adds slabs and shrinking frees the last ones, so no slab is ever copied or moved.
 
 use plimsoll_kernels::{Ptr, step::KvLayer};
-use plimsoll_plan::{CacheGroups, CacheSlot, StageDevice, StateLayout};
+use plimsoll_plan::{CacheGroups, CacheSlot, StageSlots, StateLayout};
 use plimsoll_units::{Bytes, Pages};
 use tch::Tensor;
 
@@ -24,12 +24,17 @@ pub struct Slabs {
 
 impl Slabs {
     /// It starts with none.
-    pub(super) fn new(slab_pages: Pages, groups: &CacheGroups, layout: Layout) -> Self {
+    pub(super) fn new(
+        slab_pages: Pages,
+        groups: &CacheGroups,
+        stage: &StageSlots,
+        layout: Layout,
+    ) -> Self {
         Self {
             slabs: Vec::new(),
             addresses: Vec::new(),
             slab_pages: slab_pages.0,
-            cells_per_page: groups.cells_per_page(StageDevice::Main),
+            cells_per_page: stage.cells_per_page(),
             cell_numbers: groups.cell_numbers(),
             state_layout: groups.state(),
             layout,

@@ -52,8 +52,8 @@ pub struct Model {
     /// The index of the stage whose device has the embeddings.
     embedding_stage: usize,
     layers: Vec<Layer>,
-    /// The tables of each distinct RoPE, on the main device and on the host.
-    rotaries: Vec<Rotary>,
+    /// The tables of each distinct RoPE, on each of the worker's devices and on the host.
+    rotaries: Vec<Vec<Rotary>>,
     host_rotaries: Vec<Rotary>,
     norm: Norm,
     /// There is no head of its own if it is tied to `embed_tokens`.
@@ -71,7 +71,7 @@ impl Model {
         preprocessor: Option<Preprocessor>,
         loader_for: impl Fn(StageDevice) -> Loader<'a>,
     ) -> Result<Self> {
-        let main = loader_for(StageDevice::Main);
+        let main = loader_for(StageDevice::MAIN);
         // A tower and a pooler run on the backend's own operations.
         let backend_loader = Loader {
             target: None,
@@ -110,13 +110,16 @@ impl Model {
         let rotaries_on = |device| -> Result<Vec<_>> {
             ropes.iter().map(|rope| Rotary::new(rope, device)).collect()
         };
+        let torch_devices = placement
+            .devices()
+            .map(|device| loader_for(device).backend.layout().device);
         let table_loader = loader_for(placement.embedding_device(model));
         Ok(Self {
             placement: placement.clone(),
             embeddings: Embeddings::load(&table_loader, model, None)?,
             embedding_stage: placement.embedding_stage(model),
             layers,
-            rotaries: rotaries_on(main.backend.layout().device)?,
+            rotaries: torch_devices.map(rotaries_on).collect::<Result<_>>()?,
             host_rotaries: rotaries_on(Device::Cpu)?,
             norm: Norm::load(&main, &model.norm)?,
             lm_head,
@@ -129,13 +132,14 @@ impl Model {
     /// Adds the chunks to the cache, and returns `[logit rows, vocabulary]` if there are any such
     /// rows. A model that pools returns `[chunks, dimensions]`.
     ///
-    /// `inputs` has an entry for each stage, which is `None` if `kernels` do all of its work. Each
-    /// stage runs as many of its layers as the cache has slots for.
+    /// `inputs` has an entry for each stage, which is `None` if `kernels` do all of its work.
+    /// Those have an entry for each GPU, or none. Each stage runs as many of its layers as the cache
+    /// has slots for.
     pub fn forward(
         &self,
         chunks: &[Chunk],
         inputs: &[Option<StageInput>],
-        kernels: Option<KernelStep>,
+        kernels: &[KernelStep],
         cache: &KvCache,
     ) -> Result<Option<Tensor>> {
         let stages = self.placement.stages();
@@ -147,15 +151,22 @@ impl Model {
             });
         }
         let last = stages.len() - 1;
-        let fused = kernels.map(|step| Fused {
-            step,
-            rotaries: &self.rotaries,
-            slabs: cache.slabs(),
-            portable: stepwise[last].as_ref(),
-        });
+        let mut fused = Vec::new();
+        for ((stage, stepwise), cache) in stages.iter().zip(&stepwise).zip(cache.stages()) {
+            let step = match stage.device {
+                StageDevice::Own(index) => kernels.get(index),
+                StageDevice::Host => None,
+            };
+            fused.push(step.map(|&step| Fused {
+                step,
+                rotaries: self.rotaries_on(stage.device),
+                slabs: cache.slabs.as_ref(),
+                portable: stepwise.as_ref(),
+            }));
+        }
         let ops_of = |stage: usize| -> Result<&dyn Ops> {
-            match (&fused, &stepwise[stage]) {
-                (Some(fused), _) if stage == last => Ok(fused),
+            match (&fused[stage], &stepwise[stage]) {
+                (Some(fused), _) => Ok(fused),
                 (_, Some(stepwise)) => Ok(stepwise),
                 (_, None) => Err(Error::Torch("a step has nothing to run on".to_owned())),
             }
@@ -167,12 +178,23 @@ impl Model {
             Some(embeddings) => Some(embeddings.inputs(chunks, &mut residual, embedding_ops)?),
             None => None,
         };
+        let mut previous = self.embedding_stage;
         for (index, stage) in stages.iter().enumerate() {
+            // A copy between GPUs goes through the host, because peer access fails on many boards.
+            let hand_over = |tensor: Tensor| {
+                if index == previous {
+                    Ok(tensor)
+                } else {
+                    tensor.f_to_device(Device::Cpu)
+                }
+            };
             let ops = ops_of(index)?;
-            residual = ops.receive(residual.hidden)?;
+            ops_of(previous)?.finish_adding(&mut residual)?;
+            residual = ops.receive(hand_over(residual.hidden)?)?;
             if let Some(inputs) = per_layer_inputs {
-                per_layer_inputs = Some(ops.receive_per_layer_inputs(inputs)?);
+                per_layer_inputs = Some(ops.receive_per_layer_inputs(hand_over(inputs)?)?);
             }
+            previous = index;
             let layers = &self.layers[stage.layers.clone()];
             for (layer, &slot) in layers.iter().zip(&cache.stages()[index].slots) {
                 layer.forward(&mut residual, slot, per_layer_inputs.as_ref(), ops)?;
@@ -184,7 +206,7 @@ impl Model {
             let normed = ops.norm(&mut residual, &self.norm, None)?;
             return pooler.forward(&normed.rows, chunks).map(Some);
         }
-        let has_logits = match kernels {
+        let has_logits = match kernels.first() {
             Some(step) => step.shape.logit_rows > 0,
             None => chunks.iter().any(|chunk| chunk.logit_rows > 0),
         };
@@ -211,6 +233,13 @@ impl Model {
             .transpose()
     }
 
+    fn rotaries_on(&self, device: StageDevice) -> &[Rotary] {
+        match device {
+            StageDevice::Own(index) => &self.rotaries[index],
+            StageDevice::Host => &self.host_rotaries,
+        }
+    }
+
     fn stepwise<'a>(
         &self,
         device: StageDevice,
@@ -219,10 +248,7 @@ impl Model {
     ) -> Result<Stepwise<'a>> {
         let backend = input.backend;
         let batches = &input.batches;
-        let rotaries = match device {
-            StageDevice::Main => &self.rotaries,
-            StageDevice::Host => &self.host_rotaries,
-        };
+        let rotaries = self.rotaries_on(device);
         let rotations = rotaries.iter().map(|rotary| rotary.at(&batches[0]));
         let sequences = Sequences {
             backend,

@@ -99,7 +99,7 @@ impl NullCard {
 /// Opens the card. A process does this once.
 pub fn open(flags: &str) -> Device {
     let options = rig::options(&format!("--skip-self-check {flags}"));
-    Device::open(DeviceChoice::Cuda(0), &options).unwrap()
+    Device::open(DeviceChoice::Cuda(0).into(), &options).unwrap()
 }
 
 /// Loads a model onto all the CUDA kernels, which could not pass their self-check here.

@@ -91,7 +91,7 @@ impl Depths {
 /// Returns the kernels in the graph of a decode step, once an earlier step has built it.
 fn decode(runner: &mut Runner, sequences: usize, cached_tokens: usize) -> u64 {
     step::run(runner, sequences, cached_tokens, 1);
-    shim::reset_peaks().unwrap();
+    shim::reset_peaks(0).unwrap();
     let counts = card::count(|| step::run(runner, sequences, cached_tokens + 1, 1));
     let expected = Counts {
         launches: 0,
@@ -104,7 +104,7 @@ fn decode(runner: &mut Runner, sequences: usize, cached_tokens: usize) -> u64 {
         refusals: 0,
     };
     assert_eq!(counts, expected);
-    let memory = shim::card_memory().unwrap();
+    let memory = shim::card_memory(0).unwrap();
     assert_eq!(
         memory.peak_allocated, memory.allocated,
         "libtorch allocated a tensor"

@@ -69,7 +69,7 @@ fn resize_between_steps(runner: &mut Runner) {
         step: limits,
         pages: most_pages,
         ..
-    } = runner.plan.allowance(runner.plan.memory.free());
+    } = runner.plan.allowance(&runner.plan.free());
     runner.limit_steps(limits).unwrap();
     for round in 0..RESIZES {
         let mut pages = most_pages;

@@ -50,7 +50,7 @@ fn unloaded_weights_come_back_for_the_next_request_even_if_their_file_is_gone() 
     let expected = stand_in::tokens(stand_in.run([greedy(0, 10, 9)]));
     assert!(stand_in.wait(Duration::from_secs(50)).weights > Bytes(0));
     assert_eq!(stand_in.wait(Duration::from_secs(10)).weights, Bytes(0));
-    assert_eq!(shim::card_memory().unwrap().reserved, 0);
+    assert_eq!(shim::card_memory(0).unwrap().reserved, 0);
 
     // Loading can run out of memory half-way, like anything else.
     let next = sim::counts().allocations;
@@ -172,7 +172,7 @@ fn the_largest_request_succeeds_on_a_cold_worker_and_after_five_thousand_others(
     let mut stand_in = StandIn::new(runner, "");
     let mut rng = SmallRng::seed_from_u64(1);
     let cold = stand_in::tokens(stand_in.run(largest()));
-    let held = shim::card_memory().unwrap().allocated;
+    let held = shim::card_memory(0).unwrap().allocated;
     for _ in 0..250 {
         for _ in 0..20 {
             let longest = if rng.random_ratio(1, 20) { 700 } else { 30 };
@@ -184,7 +184,7 @@ fn the_largest_request_succeeds_on_a_cold_worker_and_after_five_thousand_others(
         stand_in.finish();
     }
     assert_eq!(stand_in::tokens(stand_in.run(largest())), cold);
-    assert_eq!(shim::card_memory().unwrap().allocated, held);
+    assert_eq!(shim::card_memory(0).unwrap().allocated, held);
     assert_eq!(stand_in.report().counters.oom_recoveries, 0);
 }
 
@@ -292,7 +292,12 @@ fn slabs_stay_where_they_are_and_a_resize_copies_nothing() {
         runner
             .resize_cache(&Default::default(), Pages(pages))
             .unwrap();
-        let addresses = runner.cache().slabs().unwrap().addresses().to_vec();
+        let addresses = runner
+            .cache()
+            .slabs_on(plimsoll_plan::StageDevice::MAIN)
+            .unwrap()
+            .addresses()
+            .to_vec();
         assert_eq!(addresses.len(), pages.div_ceil(16));
         for (address, earlier_address) in addresses.iter().zip(&earlier) {
             assert_eq!(address, earlier_address);

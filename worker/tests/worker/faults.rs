@@ -76,7 +76,7 @@ fn fail_everywhere(
         (14, 300)
     };
     let mut stand_in = StandIn::new(runner, flags);
-    let idle = shim::card_memory().unwrap().allocated;
+    let idle = shim::card_memory(0).unwrap().allocated;
     let first = sim::counts().allocations;
     let expected = run(&mut stand_in, sampling, long, painter.as_ref());
     let allocations = sim::counts().allocations - first;
@@ -105,7 +105,7 @@ fn fail_everywhere(
             }
         }
         let report = stand_in.go_idle();
-        let memory = shim::card_memory().unwrap();
+        let memory = shim::card_memory(0).unwrap();
         assert_eq!(memory.allocated, idle, "{burst} from {start}");
         assert_eq!(report.leases.len(), 0, "{burst} from {start}");
     }

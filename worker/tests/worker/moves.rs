@@ -68,7 +68,7 @@ impl Shared {
     /// of its margin, so the neighbour takes that too.
     fn leave_room_for(&self, plan: &MemoryPlan) {
         let sizes: Vec<_> = (0..CARD.0 >> 16).map(|size| Bytes(size << 16)).collect();
-        let too_small = |&free: &Bytes| plan.allowance(free).pages < self.plans.least_pages;
+        let too_small = |&free: &Bytes| plan.allowance(&[free]).pages < self.plans.least_pages;
         let least = sizes[sizes.partition_point(too_small)];
         let ours = plan.memory.overhead + least.saturating_sub(plan.margin);
         sim::set_neighbour(CARD.saturating_sub(ours));
@@ -151,7 +151,7 @@ fn a_hybrids_tokens_are_unchanged_while_a_neighbour_takes_the_card_and_gives_it_
 fn whichever_allocations_fail_during_moves_the_tokens_are_the_same_and_all_weights_return() {
     let rig = Rig::take();
     let mut worker = Shared::start(&rig, &dense(), MOVING);
-    let idle = shim::card_memory().unwrap().allocated;
+    let idle = shim::card_memory(0).unwrap().allocated;
     let deepest = worker.deepest().clone();
     let mut there_and_back = |failing: std::ops::Range<u64>| {
         let first = sim::counts().allocations;
@@ -167,7 +167,7 @@ fn whichever_allocations_fail_during_moves_the_tokens_are_the_same_and_all_weigh
         let tokens = stand_in::tokens(worker.stand_in.finish());
         sim::fail_allocations(0..0);
         let report = worker.stand_in.go_idle();
-        assert_eq!(shim::card_memory().unwrap().allocated, idle, "{failing:?}");
+        assert_eq!(shim::card_memory(0).unwrap().allocated, idle, "{failing:?}");
         (tokens, sim::counts().allocations - first, report.counters)
     };
 
@@ -197,13 +197,13 @@ fn a_return_that_fails_half_way_leaves_the_weights_where_they_were() {
         let mut has_failed = false;
         while level_of(&worker.stand_in.report()) > 0 {
             let before = worker.stand_in.report();
-            let allocated = shim::card_memory().unwrap().allocated;
+            let allocated = shim::card_memory(0).unwrap().allocated;
             worker.stand_in.turn_after(LONGEST_WAIT).unwrap();
             let after = worker.stand_in.report();
             if after.counters.oom_recoveries > before.counters.oom_recoveries {
                 has_failed = true;
                 assert_eq!(level_of(&after), level_of(&before));
-                assert_eq!(shim::card_memory().unwrap().allocated, allocated);
+                assert_eq!(shim::card_memory(0).unwrap().allocated, allocated);
             }
         }
         if !has_failed {

@@ -131,7 +131,7 @@ fn as_little_leaves_as_gives_the_whole_context_and_the_host_is_planned_too() {
     let gpu = Processor::Card(Capability::SIMULATED);
     let options = rig::options("--offload auto").plan;
     let target = Target::new(&config, gpu, Dtype::F16, &options).unwrap();
-    let placements = Placement::levels(&config);
+    let placements = Placement::whole(config.layers.len()).levels(&config);
     let mut levels = Vec::new();
     for room in (425..480).map(|mib| DeviceMemory::on_empty_card(Bytes::mib(mib))) {
         let planner = Planner::new(&config, &target, room);

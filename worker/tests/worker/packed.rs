@@ -135,10 +135,10 @@ fn packed_weights_take_what_the_plan_says() {
         ("--quantize int4", 4.5),
         ("--quantize int4 --dtype f16", 4.5),
     ] {
-        let before = shim::card_memory().unwrap().allocated;
+        let before = shim::card_memory(0).unwrap().allocated;
         let runner = rig.load("sim:1GiB", folder.path(), flags);
         let planned = runner.plan.weights;
-        let held = Bytes(shim::card_memory().unwrap().allocated - before);
+        let held = Bytes(shim::card_memory(0).unwrap().allocated - before);
         assert!(
             held.0.abs_diff(planned.0) < 16 << 10,
             "{flags}: {held:?} for {planned:?}"
@@ -175,7 +175,7 @@ fn the_weights_of_a_gguf_file_take_within_3_percent_of_its_size() {
     let path = rig::model("gguf/mixed.gguf");
     let file_bytes = path.metadata().unwrap().len();
     for flags in ["--dtype f16", "--dtype f16 --backend portable"] {
-        let before = shim::card_memory().unwrap().allocated;
+        let before = shim::card_memory(0).unwrap().allocated;
         let runner = rig.load("sim:1GiB", &path, flags);
         let planned = runner.plan.weights.0;
         assert!(
@@ -183,7 +183,7 @@ fn the_weights_of_a_gguf_file_take_within_3_percent_of_its_size() {
             "{planned}"
         );
         // Each tensor is rounded up to 512 bytes, which shows in so small a model.
-        let held = shim::card_memory().unwrap().allocated - before;
+        let held = shim::card_memory(0).unwrap().allocated - before;
         assert!(
             held.abs_diff(planned) < 24 << 10,
             "{flags}: {held} for {planned}"

@@ -305,7 +305,7 @@ fn a_context_that_was_asked_for_is_never_traded_for_a_longer_step() {
         let plan = on_paper(folder.path(), "8.6", "--context 50000", |least| {
             least + Bytes::mib(slack)
         });
-        let allowance = plan.allowance(plan.memory.free());
+        let allowance = plan.allowance(&plan.free());
         assert_eq!(plan.max_context, Tokens(50_000));
         assert_eq!(allowance.step, plan.step());
         assert_eq!(allowance.pages, plan.pages);

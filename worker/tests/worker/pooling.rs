@@ -248,7 +248,7 @@ fn whichever_allocations_fail_each_input_gets_its_vector_and_memory_comes_back()
         ("qwen3_embedder", "--dtype f32", 1e-5),
     ] {
         let mut pooling = Pooling::new(rig.load("sim:1GiB", &rig::model(model), flags));
-        let idle = shim::card_memory().unwrap().allocated;
+        let idle = shim::card_memory(0).unwrap().allocated;
         let first = sim::counts().allocations;
         let expected = pooling.vectors(&inputs, true);
         let allocations = sim::counts().allocations - first;
@@ -263,7 +263,7 @@ fn whichever_allocations_fail_each_input_gets_its_vector_and_memory_comes_back()
                 assert!(sim::counts().allocations >= first_failure + burst, "{case}");
                 assert!(difference(&vectors, &expected) < tolerance, "{case}");
                 pooling.stand_in.go_idle();
-                assert_eq!(shim::card_memory().unwrap().allocated, idle, "{case}");
+                assert_eq!(shim::card_memory(0).unwrap().allocated, idle, "{case}");
             }
         }
     }

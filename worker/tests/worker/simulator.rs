@@ -17,7 +17,7 @@ fn memory_runs_out_at_the_cap_and_comes_back() {
     let rig = Rig::take();
     let bytes = (Kind::Uint8, rig.device("sim:500MiB").torch());
     shim::empty_cache().unwrap();
-    let idle = shim::card_memory().unwrap();
+    let idle = shim::card_memory(0).unwrap();
     let held = Tensor::empty([120 * MIB], bytes);
     let error = Error::from(Tensor::f_empty([120 * MIB], bytes).unwrap_err());
     assert!(matches!(error, Error::OutOfMemory(_)));
@@ -25,11 +25,11 @@ fn memory_runs_out_at_the_cap_and_comes_back() {
     assert!(matches!(error, Error::OutOfMemory(_)));
 
     drop(held);
-    let cached = shim::card_memory().unwrap();
+    let cached = shim::card_memory(0).unwrap();
     assert_eq!(cached.allocated, idle.allocated);
     assert!(cached.reserved >= 120 * MIB as u64);
     shim::empty_cache().unwrap();
-    assert_eq!(shim::card_memory().unwrap().free, idle.free);
+    assert_eq!(shim::card_memory(0).unwrap().free, idle.free);
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn turing_has_no_bf16_and_runs_only_its_own_form_of_the_kernels() {
         numbers: NumberType::F16,
         is_turing: false,
     };
-    let mistaken = card.kernels().unwrap().gpu(variant).unwrap();
+    let mistaken = card.kernels(0).unwrap().gpu(variant).unwrap();
     let checked = Suite::general().check(&*mistaken, KernelGroup::Norm);
     assert!(checked.unwrap_err().to_string().contains("7.5"));
 }

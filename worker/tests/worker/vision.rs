@@ -336,7 +336,7 @@ fn a_tile_takes_what_the_plan_says() {
             (0.8..=1.0).contains(&ratio),
             "seed {seed}: {ratio} of {planned}; {vision} {text} {tile} {flags}"
         );
-        let weights = shim::card_memory().unwrap().allocated as f64 / runner.plan.weights.0 as f64;
+        let weights = shim::card_memory(0).unwrap().allocated as f64 / runner.plan.weights.0 as f64;
         assert!(
             (0.98..1.1).contains(&weights),
             "seed {seed}: {weights} of the planned weights"
@@ -370,11 +370,11 @@ fn workspace_grows_no_faster_than_the_prompt_from_512_to_8192_tokens() {
         }
         stand_in.finish();
         let peaks = [512, 1024, 2048, 4096, 8192].map(|length| {
-            shim::reset_peaks().unwrap();
-            let before = shim::card_memory().unwrap().allocated;
+            shim::reset_peaks(0).unwrap();
+            let before = shim::card_memory(0).unwrap().allocated;
             let text_job = job(length, length - 256, 1, Sampling::GREEDY);
             stand_in.run([painter.show(text_job, "wide.png")]);
-            shim::card_memory().unwrap().peak_allocated - before
+            shim::card_memory(0).unwrap().peak_allocated - before
         });
         println!("{device}: {:?}", peaks.map(|peak| Bytes(peak).to_string()));
         for pair in peaks.windows(2) {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    Driver, Nvrtc,
+    Context, Driver, Nvrtc,
     api::{Api, DEFAULT_STREAM, Handle, KernelNodeParams},
     transfer::PinnedTransfer,
 };
@@ -22,6 +22,7 @@ use crate::{
 /// from the cache, when they are first used.
 pub struct CudaGpu {
     api: &'static Api,
+    context: Context,
     nvrtc: Nvrtc,
     variant: KernelVariant,
     capability: Capability,
@@ -31,9 +32,9 @@ pub struct CudaGpu {
 impl CudaGpu {
     /// `libtorch` is the folder of libtorch's libraries, near which NVRTC lies.
     pub fn new(driver: Driver, variant: KernelVariant, libtorch: &Path) -> Result<Self> {
-        driver.enter_context()?;
         Ok(Self {
-            api: driver.0,
+            api: driver.api,
+            context: driver.primary_context()?,
             nvrtc: Nvrtc::open(libtorch)?,
             variant,
             capability: driver.card()?.capability,
@@ -115,6 +116,7 @@ impl Gpu for CudaGpu {
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel) -> Result<()> {
+        self.context.enter()?;
         let program = kernel.program();
         let function = self.function(&program)?;
         let [x, y, z] = kernel.grid();
@@ -139,6 +141,7 @@ impl Gpu for CudaGpu {
     }
 
     fn graph(&self, kernels: Vec<Box<dyn Kernel>>) -> Result<Box<dyn Graph>> {
+        self.context.enter()?;
         let mut graph = ptr::null_mut();
         // SAFETY: an executable graph does not need the graph that it was made from.
         unsafe {
@@ -147,6 +150,7 @@ impl Gpu for CudaGpu {
                 .instantiate(graph, &kernels)
                 .map(|executable| CudaGraph {
                     api: self.api,
+                    context: self.context,
                     executable,
                 });
             self.api.cuGraphDestroy(graph)?;
@@ -155,10 +159,11 @@ impl Gpu for CudaGpu {
     }
 
     fn transfer(&self) -> Result<Box<dyn Transfer>> {
-        Ok(Box::new(PinnedTransfer::new(self.api)?))
+        Ok(Box::new(PinnedTransfer::new(self.context)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.context.enter()?;
         let mut address = 0;
         // SAFETY: the call writes only to its first argument.
         unsafe { self.api.cuMemAlloc_v2(&mut address, bytes.max(1))? };
@@ -171,11 +176,13 @@ impl Gpu for CudaGpu {
 
 struct CudaGraph {
     api: &'static Api,
+    context: Context,
     executable: Handle,
 }
 
 impl Graph for CudaGraph {
     unsafe fn launch(&self) -> Result<()> {
+        self.context.enter()?;
         // SAFETY: as the caller promises.
         unsafe { self.api.cuGraphLaunch(self.executable, DEFAULT_STREAM) }
     }

@@ -2,7 +2,10 @@
 
 use std::{ffi::c_uint, ptr, slice};
 
-use super::api::{Api, DEFAULT_STREAM, Handle};
+use super::{
+    Context,
+    api::{Api, DEFAULT_STREAM, Handle},
+};
 use crate::{Ptr, Result, Transfer};
 
 const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -11,6 +14,7 @@ const MIN_WORDS: usize = 1 << 16;
 
 pub(super) struct PinnedTransfer {
     api: &'static Api,
+    context: Context,
     outgoing: Pinned,
     incoming: Pinned,
     downloaded_words: usize,
@@ -21,7 +25,9 @@ pub(super) struct PinnedTransfer {
 }
 
 impl PinnedTransfer {
-    pub fn new(api: &'static Api) -> Result<Self> {
+    pub fn new(context: Context) -> Result<Self> {
+        context.enter()?;
+        let api = context.api;
         let outgoing = Pinned::new(api, 0)?;
         let incoming = Pinned::new(api, 0)?;
         let mut event = ptr::null_mut();
@@ -29,6 +35,7 @@ impl PinnedTransfer {
         unsafe { api.cuEventCreate(&mut event, EVENT_DISABLE_TIMING)? };
         Ok(Self {
             api,
+            context,
             outgoing,
             incoming,
             downloaded_words: 0,
@@ -55,6 +62,7 @@ impl PinnedTransfer {
 
 impl Transfer for PinnedTransfer {
     unsafe fn upload(&mut self, words: &[u32], to: Ptr<u32>) -> Result<()> {
+        self.context.enter()?;
         self.finish()?;
         if words.len() > self.outgoing.words {
             self.outgoing = Pinned::new(self.api, words.len())?;
@@ -73,6 +81,7 @@ impl Transfer for PinnedTransfer {
     }
 
     unsafe fn start_download(&mut self, from: Ptr<u32>, words: usize) -> Result<()> {
+        self.context.enter()?;
         if words > self.incoming.words {
             self.finish()?;
             self.incoming = Pinned::new(self.api, words)?;

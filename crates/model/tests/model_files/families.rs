@@ -65,7 +65,7 @@ fn the_pages_of_a_long_sequence_waste_little() {
     for (case, spec) in full_size() {
         let length = spec.max_positions.min(Tokens(32_768));
         let groups = CacheGroups::of_whole(&spec, Dtype::Bf16);
-        let page_bytes = 2 * groups.cell_numbers() * groups.cells_per_page(StageDevice::Main);
+        let page_bytes = 2 * groups.cell_numbers() * groups.cells_per_page(StageDevice::MAIN);
         let held = (page_bytes * groups.cost().pages_for(length).0) as f64;
         let per_sequence = kv_bytes_per_sequence(&spec, Dtype::Bf16);
         let used = (kv_bytes_per_token(&spec, Dtype::Bf16) * length.0 + per_sequence).0 as f64;

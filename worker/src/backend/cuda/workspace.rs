@@ -25,6 +25,8 @@ pub struct Workspace {
     pub packet: Buffer,
     pub results: Buffer,
     pub slab_table: Buffer,
+    /// What that table holds.
+    slab_addresses: Vec<i64>,
 }
 
 impl Workspace {
@@ -55,7 +57,17 @@ impl Workspace {
             packet: buffer("packet", sizes.packet, Kind::Int)?,
             results: buffer("results", sizes.results, Kind::Int)?,
             slab_table: buffer("slab_table", sizes.slab_table, Kind::Int64)?,
+            slab_addresses: Vec::new(),
         })
+    }
+
+    pub fn update_slab_table(&mut self, addresses: &[i64]) -> Result<()> {
+        if addresses != self.slab_addresses {
+            let mut table = self.slab_table.matrix(1, addresses.len())?;
+            table.f_copy_(&Tensor::f_from_slice(addresses)?)?;
+            self.slab_addresses = addresses.to_vec();
+        }
+        Ok(())
     }
 }
 

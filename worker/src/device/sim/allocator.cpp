@@ -59,46 +59,53 @@ struct Pool {
 };
 
 std::mutex mutex;
-Pool small_blocks{2 * kMiB};
-Pool large_blocks{20 * kMiB};
-uint64_t peak_allocated = 0;
-uint64_t peak_reserved = 0;
 
-Pool& pool_for(uint64_t bytes) { return bytes <= kMiB ? small_blocks : large_blocks; }
-uint64_t reserved() { return small_blocks.reserved + large_blocks.reserved; }
-uint64_t allocated() { return small_blocks.allocated + large_blocks.allocated; }
+struct Books {
+  Pool small_blocks{2 * kMiB};
+  Pool large_blocks{20 * kMiB};
+  uint64_t peak_allocated = 0;
+  uint64_t peak_reserved = 0;
 
-uint64_t unclaimed() {
-  const uint64_t claimed = settings.context + reserved() + neighbour;
-  return settings.memory - std::min(settings.memory, claimed);
+  Pool& pool_for(uint64_t bytes) { return bytes <= kMiB ? small_blocks : large_blocks; }
+  uint64_t reserved() const { return small_blocks.reserved + large_blocks.reserved; }
+  uint64_t allocated() const { return small_blocks.allocated + large_blocks.allocated; }
+  void trim() {
+    small_blocks.trim();
+    large_blocks.trim();
+  }
+};
+
+Books books[kMaxGpus];
+
+uint64_t unclaimed(c10::DeviceIndex gpu) {
+  const uint64_t claimed = settings[gpu].context + books[gpu].reserved() + neighbours[gpu];
+  return settings[gpu].memory - std::min(settings[gpu].memory, claimed);
 }
 
-void trim() {
-  small_blocks.trim();
-  large_blocks.trim();
-}
-
-void charge(uint64_t bytes) {
+void charge(c10::DeviceIndex gpu, uint64_t bytes) {
   const std::lock_guard lock(mutex);
-  Pool& pool = pool_for(bytes);
+  Books& own = books[gpu];
+  Pool& pool = own.pool_for(bytes);
   const uint64_t number = counts.allocations++;
   const auto fits = [&] {
     const uint64_t growth = pool.growth_for(bytes);
     const bool doomed = failing.first <= number && number < failing.second;
-    return !doomed && growth <= unclaimed() && reserved() + growth <= settings.allocator_cap;
+    const bool is_under_cap = own.reserved() + growth <= settings[gpu].allocator_cap;
+    return !doomed && growth <= unclaimed(gpu) && is_under_cap;
   };
-  if (!fits()) trim();
+  if (!fits()) own.trim();
   TORCH_CHECK_WITH(OutOfMemoryError, fits(), "CUDA out of memory. Tried to allocate ", bytes,
                    " bytes");
   pool.reserved += pool.growth_for(bytes);
   pool.allocated += bytes;
-  peak_allocated = std::max(peak_allocated, allocated());
-  peak_reserved = std::max(peak_reserved, reserved());
+  own.peak_allocated = std::max(own.peak_allocated, own.allocated());
+  own.peak_reserved = std::max(own.peak_reserved, own.reserved());
 }
 
 struct Block {
   void* data;
   uint64_t bytes;
+  c10::DeviceIndex gpu;
 };
 
 void release(void* context) {
@@ -106,52 +113,53 @@ void release(void* context) {
   if (!block->data || block->bytes < kPoisonSpan) std::free(block->data);
   else munmap(block->data, block->bytes);
   const std::lock_guard lock(mutex);
-  pool_for(block->bytes).allocated -= block->bytes;
+  books[block->gpu].pool_for(block->bytes).allocated -= block->bytes;
 }
 
 struct SimAllocator final : CappedAllocator {
   c10::DataPtr allocate(size_t asked) override {
-    const c10::Device label = Launch::active() ? c10::Device(c10::kCPU) : kDevice;
+    const c10::Device label =
+        Launch::active() ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, current_gpu);
     if (asked == 0) return {nullptr, label};
     const uint64_t bytes = round_up(asked, kBlock);
-    charge(bytes);
+    charge(current_gpu, bytes);
     void* data = take_poisoned(bytes);
-    return {data, new Block{data, bytes}, release, label};
+    return {data, new Block{data, bytes, current_gpu}, release, label};
   }
 
   void emptyCache(c10::MempoolId_t) override {
     const std::lock_guard lock(mutex);
-    trim();
+    for (Books& own : books) own.trim();
   }
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex gpu) override {
     const std::lock_guard lock(mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0].current = allocated();
-    stats.allocated_bytes[0].peak = peak_allocated;
-    stats.reserved_bytes[0].current = reserved();
-    stats.reserved_bytes[0].peak = peak_reserved;
+    stats.allocated_bytes[0].current = books[gpu].allocated();
+    stats.allocated_bytes[0].peak = books[gpu].peak_allocated;
+    stats.reserved_bytes[0].current = books[gpu].reserved();
+    stats.reserved_bytes[0].peak = books[gpu].peak_reserved;
     return stats;
   }
 
-  void resetPeakStats(c10::DeviceIndex) override {
+  void resetPeakStats(c10::DeviceIndex gpu) override {
     const std::lock_guard lock(mutex);
-    peak_allocated = allocated();
-    peak_reserved = reserved();
+    books[gpu].peak_allocated = books[gpu].allocated();
+    books[gpu].peak_reserved = books[gpu].reserved();
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex gpu) override {
     const std::lock_guard lock(mutex);
-    return {unclaimed(), settings.memory};
+    return {unclaimed(gpu), settings[gpu].memory};
   }
 
-  double getMemoryFraction(c10::DeviceIndex) override {
-    return double(settings.allocator_cap) / settings.memory;
+  double getMemoryFraction(c10::DeviceIndex gpu) override {
+    return double(settings[gpu].allocator_cap) / settings[gpu].memory;
   }
 
-  void setMemoryFraction(double fraction, c10::DeviceIndex) override {
+  void setMemoryFraction(double fraction, c10::DeviceIndex gpu) override {
     const std::lock_guard lock(mutex);
-    settings.allocator_cap = std::llround(fraction * settings.memory);
+    settings[gpu].allocator_cap = std::llround(fraction * settings[gpu].memory);
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -169,14 +177,12 @@ c10::DeviceAllocator& allocator() {
   return *instance;
 }
 
-c10::DataPtr scratch(uint64_t asked) {
-  const uint64_t bytes = round_up(asked, kBlock);
-  charge(bytes);
-  return {nullptr, new Block{nullptr, bytes}, release, kDevice};
-}
-
-c10::DataPtr cublas_workspace() {
-  return scratch(settings.major >= 9 ? 32 * kMiB : 8 * kMiB + kMiB / 8);
+c10::DataPtr cublas_workspace(const at::Tensor& operand) {
+  TORCH_CHECK(operand.is_cuda(), "Expected all tensors to be on the same device, but found cpu");
+  const c10::DeviceIndex gpu = operand.device().index();
+  const uint64_t bytes = settings[gpu].major >= 9 ? 32 * kMiB : 8 * kMiB + kMiB / 8;
+  charge(gpu, bytes);
+  return {nullptr, new Block{nullptr, bytes, gpu}, release, operand.device()};
 }
 
 void move_to_card(const at::Tensor& tensor) {

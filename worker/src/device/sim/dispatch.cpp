@@ -51,10 +51,12 @@ std::vector<at::Tensor> tensors_from(const torch::jit::Stack& stack, size_t firs
 
 // A step's token ids are the first thing that it uploads, which tells them from its other indices.
 void strike_if_fatal(const at::Tensor& rows) {
+  const Settings& fault = settings[0];
+  if (fault.fatal_row < 0) return;
   if (rows.dtype() != at::kInt || rows.storage_offset() != 0) return;
   const int* ids = rows.const_data_ptr<int>();
-  if (std::find(ids, ids + rows.numel(), settings.fatal_row) == ids + rows.numel()) return;
-  while (settings.hangs) std::this_thread::sleep_for(std::chrono::hours(1));
+  if (std::find(ids, ids + rows.numel(), fault.fatal_row) == ids + rows.numel()) return;
+  while (fault.hangs) std::this_thread::sleep_for(std::chrono::hours(1));
   poison("as --sim-fault asks");
 }
 
@@ -76,10 +78,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return tensor.is_cpu() && (is_copy || tensor.dim() == 0);
   });
 
-  if (name == "index_select" && settings.fatal_row >= 0) strike_if_fatal(arguments[1]);
+  if (name == "index_select") strike_if_fatal(arguments[1]);
 
   c10::DataPtr borrowed;
-  if (name == "bmm") borrowed = cublas_workspace();
+  if (name == "bmm") borrowed = cublas_workspace(arguments[0]);
   Launch launch(std::move(arguments));
   try {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -96,21 +98,28 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 at::ScalarType checked_type(std::optional<at::ScalarType> asked) {
   const auto type = c10::dtype_or_default(asked);
-  TORCH_CHECK(type != at::kBFloat16 || settings.major >= 8,
+  TORCH_CHECK(type != at::kBFloat16 || settings[current_gpu].major >= 8,
               "bf16 needs compute capability 8.0 or newer");
   return type;
 }
 
+c10::DeviceIndex index_of(std::optional<at::Device> device) {
+  TORCH_CHECK(device && device->has_index(), "a tensor must say which GPU it is for");
+  return device->index();
+}
+
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> type,
-                 std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>,
+                 std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool>,
                  std::optional<at::MemoryFormat> format) {
+  current_gpu = index_of(device);
   return at::detail::empty_generic(size, &allocator(), c10::DispatchKeySet(c10::DispatchKey::CUDA),
                                    checked_type(type), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::ScalarType> type, std::optional<at::Layout>,
-                         std::optional<at::Device>, std::optional<bool>) {
+                         std::optional<at::Device> device, std::optional<bool>) {
+  current_gpu = index_of(device);
   return at::detail::empty_strided_generic(size, stride, &allocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA),
                                            checked_type(type));
@@ -121,8 +130,8 @@ struct Hooks final : at::CUDAHooksInterface {
   bool hasCUDA() const override { return true; }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  int getNumGPUs() const override { return 1; }
+  c10::DeviceIndex deviceCount() const override { return kMaxGpus; }
+  int getNumGPUs() const override { return kMaxGpus; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
 };
 
@@ -152,11 +161,14 @@ void take_over_cuda() {
 
 }  // namespace
 
-Launch::Launch(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
+Launch::Launch(std::vector<at::Tensor> tensors)
+    : tensors_(std::move(tensors)), device_(tensors_.at(0).device()) {
   TORCH_CHECK(sticky_error.empty(), sticky_error);
   for (const auto& tensor : tensors_)
-    TORCH_CHECK(tensor.is_cuda(),
-                "Expected all tensors to be on the same device, but found cuda:0 and cpu");
+    TORCH_CHECK(tensor.is_cuda() && tensor.device() == device_,
+                "Expected all tensors to be on the same device, but found ", device_, " and ",
+                tensor.device());
+  current_gpu = device_.index();
   for (const auto& tensor : tensors_) relabel(tensor, c10::kCPU);
   launching = true;
   counts.launches++;
@@ -164,7 +176,7 @@ Launch::Launch(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
 
 Launch::~Launch() {
   launching = false;
-  for (const auto& tensor : tensors_) relabel(tensor, kDevice);
+  for (const auto& tensor : tensors_) relabel(tensor, device_);
 }
 
 bool Launch::active() { return launching; }
@@ -181,13 +193,13 @@ void poison(const std::string& cause) {
 
 }  // namespace sim
 
-extern "C" void plimsoll_sim_install(const sim::Settings* settings) {
+extern "C" void plimsoll_sim_install(size_t gpu, const sim::Settings* settings) {
   [[maybe_unused]] static const bool once = (sim::take_over_cuda(), true);
-  sim::settings = *settings;
+  sim::settings[gpu] = *settings;
   sim::sticky_error.clear();
   sim::failing = {};
   sim::allocator().emptyCache();
-  sim::allocator().resetPeakStats(0);
+  sim::allocator().resetPeakStats(gpu);
 }
 
 extern "C" const char* plimsoll_sim_sticky_error() { return sim::sticky_error.c_str(); }
@@ -198,7 +210,9 @@ extern "C" void plimsoll_sim_strike() {
 
 extern "C" sim::Counts plimsoll_sim_counts() { return sim::counts; }
 
-extern "C" void plimsoll_sim_set_neighbour(uint64_t bytes) { sim::neighbour = bytes; }
+extern "C" void plimsoll_sim_set_neighbour(size_t gpu, uint64_t bytes) {
+  sim::neighbours[gpu] = bytes;
+}
 
 extern "C" void plimsoll_sim_fail_allocations(uint64_t first, uint64_t end) {
   sim::failing = {first, end};

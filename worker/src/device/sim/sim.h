@@ -1,5 +1,5 @@
-// A simulated GPU. Its tensors lie in host memory but carry the CUDA dispatch key, so the
-// code above libtorch cannot tell it from a real one. One thread at a time may use it.
+// Simulated GPUs. Their tensors lie in host memory but carry the CUDA dispatch key, so the
+// code above libtorch cannot tell them from real ones. One thread at a time may use them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,7 +11,8 @@
 
 namespace sim {
 
-inline const c10::Device kDevice{c10::kCUDA, 0};
+// MAX_SPLIT in plimsoll_plan.
+constexpr int kMaxGpus = 16;
 
 // Mirrored in mod.rs.
 struct Settings {
@@ -27,19 +28,19 @@ struct Counts {
   uint64_t launches, uploads, read_backs, allocations;
 };
 
-inline Settings settings;
+inline Settings settings[kMaxGpus];
+// The GPU that allocations are charged to.
+inline c10::DeviceIndex current_gpu = 0;
 inline Counts counts;
-// The bytes that another process wants, and takes as soon as they are free.
-inline std::atomic<uint64_t> neighbour;
+// The bytes that another process wants of each GPU, and takes as soon as they are free.
+inline std::atomic<uint64_t> neighbours[kMaxGpus];
 // The allocations numbered from the first up to the second fail.
 inline std::pair<uint64_t, uint64_t> failing;
 
 // allocator.cpp
 c10::DeviceAllocator& allocator();
-// Charges the GPU, for as long as the result lives, for memory that only the real kernel would use.
-c10::DataPtr scratch(uint64_t bytes);
-// What cuBLAS borrows from the allocator for each matmul.
-c10::DataPtr cublas_workspace();
+// Charges an operand's GPU, for as long as the result lives, for what cuBLAS borrows for a matmul.
+c10::DataPtr cublas_workspace(const at::Tensor& operand);
 // Charges the GPU for a tensor that a CPU kernel made, unless it is already there.
 void move_to_card(const at::Tensor& tensor);
 
@@ -57,6 +58,7 @@ class Launch {
 
  private:
   std::vector<at::Tensor> tensors_;
+  c10::Device device_;
 };
 
 // Fails as a device-side assert does: this call and every later one.

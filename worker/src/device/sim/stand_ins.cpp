@@ -18,7 +18,7 @@ Tensor& mm_out(const Tensor& left, const Tensor& right, Tensor& out) {
   TORCH_CHECK(left.is_floating_point(), "mm on CUDA needs a floating-point dtype");
   TORCH_CHECK(out.sizes() == at::IntArrayRef({left.size(0), right.size(1)}),
               "mm's output has the wrong shape");
-  const auto workspace = cublas_workspace();
+  const auto workspace = cublas_workspace(left);
   const Launch launch({left, right, out});
   const Tensor wide = left.to(at::kFloat);
   constexpr int64_t kColumns = 512;
