@@ -242,7 +242,7 @@ unsafe fn add_line<V: Vector, E: Element, const ROWS: usize, const PANELS: usize
         for (row, sums) in sums.iter_mut().enumerate() {
             let input = V::splat(*inputs.start.add(row * inputs.stride));
             for (sum, weight) in sums.iter_mut().zip(weights) {
-                *sum = input.mul_add(weight, *sum);
+                *sum = input.mul_add(weight, *sum).settled();
             }
         }
     }

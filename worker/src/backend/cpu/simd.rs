@@ -130,6 +130,12 @@ pub(super) trait Vector: Copy {
     /// `self × factor + addend`
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     unsafe fn to_array(self) -> [f32; LANES];
+    /// Has the compiler compute this vector before any load that follows. Left alone, it loads far
+    /// ahead, and then has too few registers for the sums.
+    #[inline(always)]
+    unsafe fn settled(self) -> Self {
+        self
+    }
 }
 
 /// A type in which weights, keys and values are stored.
@@ -240,7 +246,10 @@ vector! {
 
 #[cfg(target_arch = "x86_64")]
 pub(super) mod x86 {
-    use std::{arch::x86_64::*, mem::transmute};
+    use std::{
+        arch::{asm, x86_64::*},
+        mem::transmute,
+    };
 
     use super::{Kernel, LANES, Vector, bf16, f16};
 
@@ -274,6 +283,16 @@ pub(super) mod x86 {
         fn mul_add(self, factor: Self, addend: Self) -> Self =
             Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
         fn to_array(self) -> [f32; LANES] = transmute::<__m512, [f32; LANES]>(self.0);
+        fn settled(self) -> Self = Self(settled(self.0));
+    }
+
+    /// For all that the compiler knows, this changes both the vector and memory.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn settled(mut vector: __m512) -> __m512 {
+        // SAFETY: the assembly has no instruction.
+        unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+        vector
     }
 
     #[target_feature(enable = "avx512f,avx2,fma,f16c")]
