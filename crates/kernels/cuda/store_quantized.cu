@@ -46,15 +46,20 @@ DEVICE float warp_max(float value) {
   return value;
 }
 
-// Every lane gets the first lane's sum, so that they all choose alike, however their own was
-// rounded.
-DEVICE float agreed_sum(float value) { return __shfl_sync(kAllLanes, warp_sum(value), 0); }
+// This rounds exactly as the CPU's does, so that both choose the same codes where two choices nearly
+// tie. __fmul_rn is never fused with an addition.
+DEVICE float warp_dot(float left, float right) {
+  float sum = __fmul_rn(left, right);
+#pragma unroll
+  for (u32 apart = kWarpSize / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+  return sum;
+}
 
 DEVICE void store_group(Number* head, u32 group, float channel) {
   const float highest = warp_max(channel);
   const float lowest = -warp_max(-channel);
   const float extreme = highest >= -lowest ? highest : lowest;
-  const float squares = agreed_sum(channel * channel);
+  const float squares = warp_dot(channel, channel);
 
   float best_level = 0.0f;
   float best_fit = 0.0f;
@@ -62,8 +67,8 @@ DEVICE void store_group(Number* head, u32 group, float channel) {
   for (float offset = -1.0f; offset <= 1.0f; offset += 0.5f) {
     const float rounded = rintf(channel * ((offset - kZeroCode) / extreme));
     const float level = fminf(fmaxf(rounded, -kZeroCode), kZeroCode - 1.0f);
-    const float along = agreed_sum(channel * level);
-    const float fit = along * along / warp_sum(level * level);
+    const float along = warp_dot(channel, level);
+    const float fit = along * along / warp_dot(level, level);
     if (fit > best_fit) {
       best_fit = fit;
       best_level = level;

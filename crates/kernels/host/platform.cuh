@@ -66,6 +66,11 @@ inline float number_to_float(u16 bits) {
   return IS_BF16 ? __uint_as_float(u32(bits) << 16) : f16_to_float(bits);
 }
 
+inline float __fmul_rn(float left, float right) {
+  const volatile float product = left * right;
+  return product;
+}
+
 // This and the next round to the nearest, and ties to even.
 inline u16 float_to_f16(float value) {
   if (value != value) return 0x7FFF;

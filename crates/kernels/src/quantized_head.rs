@@ -153,7 +153,7 @@ impl QuantizedHead {
     }
 }
 
-/// Adds in halves, which the compiler turns into vector code.
+/// Adds in halves, which the compiler turns into vector code. The GPU adds in the same order.
 #[inline(always)]
 fn dot(left: &[f32; GROUP_CHANNELS], right: &[f32; GROUP_CHANNELS]) -> f32 {
     let mut terms = *left;
