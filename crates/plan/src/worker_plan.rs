@@ -21,6 +21,10 @@ impl WorkerPlan {
         let may_move = planner.target.on_gpu() && planner.target.offload == Offload::Auto;
         let mut placements = planner.whole().levels(planner.model);
         placements.retain(|placement| may_move && *placement != promise.placement);
+        if planner.target.kv_cache.is_some() {
+            // A KV cache of the size that was asked for always has its room.
+            placements.retain(|placement| placement.level() > promise.placement.level());
+        }
         let others = placements.iter();
         let mut levels: Vec<_> = others
             .filter_map(|placement| MemoryPlan::beside(&promise, planner, placement))
@@ -30,8 +34,9 @@ impl WorkerPlan {
         let promise_index =
             levels.partition_point(|own| own.placement.level() < promise.placement.level());
         let least_pages = promise.least_pages(planner.model);
+        let context_pages = promise.cache_cost.pages_for(promise.max_context);
         levels.insert(promise_index, promise);
-        let max_pages = levels[0].pages.max(levels[promise_index].pages);
+        let max_pages = levels[0].pages.max(context_pages);
         for plan in &mut levels {
             plan.pages = plan.pages.min(max_pages);
         }
