@@ -14,6 +14,7 @@
 # make fuzz           fuzz each parser of FUZZ_TARGETS for FUZZ_SECONDS
 # make benches        run the benchmarks that need no model
 # make small-card     serve a 7B GPTQ model of random weights on simulated cards of 4 and 6 GiB
+# make experts-card   serve random 4-bit weights in the shape of Qwen3-30B-A3B on a simulated card of 6 GiB
 # make image-card     serve an image to a 13B LLaVA of random weights on a simulated card of 11.72 GiB, and under 6
 # make real-models    compare Granite MoE and SmolLM3, on their real weights, with transformers
 # make baseline       record additions to the protocols, which may then never be broken
@@ -65,7 +66,7 @@ CUDA_HEADERS := $(CACHE)/cuda-headers-$(TORCH_VERSION)
 
 .PHONY: build serve install install-scheduler dist card-kit baseline clippy references
 .PHONY: test test-full test-cuda test-deploy test-cargo test-released soak chaos fuzz benches small-card image-card
-.PHONY: real-models clients nextest libtorch libtorch-cuda cuda-headers llama-cpp
+.PHONY: experts-card real-models clients nextest libtorch libtorch-cuda cuda-headers llama-cpp
 
 build: libtorch
 	cargo build $(CARGO_FLAGS) --bins
@@ -145,6 +146,9 @@ benches: build
 
 small-card: build
 	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e small_card -- --nocapture
+
+experts-card: build
+	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e experts_card -- --nocapture
 
 image-card: build
 	FULL_SIZE=1 cargo test $(CARGO_FLAGS) --test e2e image_card -- --nocapture

@@ -11,6 +11,7 @@ mod doctor;
 mod drain;
 mod end_tokens;
 mod endpoints;
+mod experts_card;
 mod fairness;
 mod families;
 mod gguf;
@@ -36,6 +37,7 @@ mod small_card;
 mod smollm2;
 mod smolvlm;
 mod soak;
+mod split;
 mod stuck_start;
 mod telemetry;
 mod text;
@@ -141,9 +143,11 @@ fn assert_failure(status: &Status, code: Code, reason: &str) {
     assert_eq!(info.domain.as_str(), "plimsoll", "{status:?}");
 }
 
-/// A worker's memory without its resident size, which the allocator and the kernel move at will.
+/// A worker's memory without its resident size, which the allocator and the kernel move at will, and
+/// without the prefixes that the host keeps after their requests have ended.
 fn accounted(memory: Option<Memory>) -> Memory {
     let mut memory = memory.unwrap();
     memory.host_resident_bytes = 0;
+    memory.host_prefix_cache_bytes = 0;
     memory
 }

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use plimsoll_tests::{Process, Server, command, random_gptq};
+use plimsoll_proto::v1::GetStatusResponse;
+use plimsoll_tests::{Neighbour, Process, Server, command, random_gptq};
 use serde_json::{Value, json};
 
 pub fn output(words: &str) -> String {
@@ -21,7 +22,7 @@ async fn plan_the_log_and_status_agree_on_what_is_offloaded() {
     let plan: Value = serde_json::from_str(&json).unwrap();
     let layers = plan["offloaded_layers"].as_u64().unwrap();
     assert_eq!(plan["fits"], false, "{plan}");
-    assert!((1..8).contains(&layers), "{plan}");
+    assert!((1..=8).contains(&layers), "{plan}");
     assert_eq!(plan["ways"][0]["flags"], "--offload auto", "{plan}");
 
     let server = Server::serve(&folder, "--device sim:440MiB").await;
@@ -45,6 +46,36 @@ async fn plan_the_log_and_status_agree_on_what_is_offloaded() {
     let mut refused = Process::start(&mut worker);
     assert!(!refused.exit_status().await.success());
     assert!(refused.log().contains("it would fit with --offload auto"));
+}
+
+#[tokio::test]
+async fn each_move_is_logged_with_its_cause_and_shown_in_the_status_and_the_metrics() {
+    let neighbour = Neighbour::new();
+    let folder = random_gptq(8, 512, 4096);
+    let flags = format!("--device sim:1GiB {}", neighbour.flag());
+    let server = Server::serve(&folder, &flags).await;
+    let offloaded = |status: &GetStatusResponse| status.workers[0].offloaded_layers;
+    assert_eq!(offloaded(&server.status().await), 0);
+
+    neighbour.take("590MiB");
+    let squeezed = server
+        .until("weights have left", |status| offloaded(status) > 0)
+        .await;
+    let cause = "another process needs memory, so weights moved in";
+    server.process.logged(cause).await;
+    let metric = server.metric("plimsoll_offloaded_layers");
+    assert_eq!(metric, f64::from(offloaded(&squeezed)));
+    server.assert_clean().await;
+
+    neighbour.take("0");
+    let after = server
+        .until("they are back", |status| offloaded(status) == 0)
+        .await;
+    server.process.logged("the host now has nothing").await;
+    let moves = after.workers[0].weight_moves;
+    assert!(moves >= 2);
+    assert_eq!(server.metric("plimsoll_weight_moves_total"), moves as f64);
+    server.assert_clean().await;
 }
 
 #[test]

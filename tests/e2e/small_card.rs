@@ -23,7 +23,6 @@ async fn a_quantised_model_loads_serves_its_whole_context_and_keeps_memory_flat(
         let worker = server.status().await.workers.remove(0);
         let loaded = worker.memory.unwrap();
         let host_peak = peak_resident_kib(worker.pid) << 10;
-        assert_eq!(worker.offloaded_layers > 0, offloads);
         assert_eq!(worker.max_context_tokens, 2048);
         // A simulated GPU's weights are in host memory too.
         let beyond = host_peak - loaded.offloaded_bytes - loaded.weights_bytes;
@@ -69,13 +68,15 @@ async fn a_quantised_model_loads_serves_its_whole_context_and_keeps_memory_flat(
         let after = server.status().await.workers.remove(0);
         let memory = after.memory.unwrap();
         assert!(memory.peak_bytes <= memory.planned_peak_bytes, "{after:?}");
+        let has_offloaded = worker.offloaded_layers > 0 || after.weight_moves > 0;
+        assert_eq!(has_offloaded, offloads);
         assert_eq!(after.oom_recoveries, 0, "{after:?}");
         assert!(
             memory.offloaded_bytes <= memory.offloaded_planned_peak_bytes,
             "{after:?}"
         );
         println!(
-            "{card}: {} layers offloaded; weights {} MiB on the card and {} on the host; \
+            "{card}: {} layers offloaded at the start; weights {} MiB on the card and {} on the host; \
              card peak {} of {} planned; \
              loading took {} MiB of host memory beyond the weights",
             worker.offloaded_layers,

@@ -27,16 +27,19 @@ pub use neighbour::Neighbour;
 pub use pictures::{as_json, blank_png, picture, showing};
 pub use process::{Process, command, is_alive, peak_resident_kib, resident_kib, signal};
 pub use proxy::Proxy;
-pub use random_gptq::{random_gptq, random_gptq_with_tokenizer, random_llava};
+pub use random_gptq::{random_gptq, random_gptq_of, random_gptq_with_tokenizer, random_llava};
 pub use server::{Generation, Server, agent, finish_reading};
 use tempfile::TempDir;
 
-/// Only a test that is failing waits this long.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// Only a test that is failing waits this long. A model of full size takes minutes to load.
+fn patience() -> Duration {
+    let is_full_size = std::env::var_os("FULL_SIZE").is_some();
+    Duration::from_secs(if is_full_size { 2400 } else { 240 })
+}
 
 /// Polls until `check` gives a value.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + patience();
     loop {
         if let Some(value) = check().await {
             return value;

@@ -47,7 +47,12 @@ impl Values {
 /// A Llama of 2,048 positions with [`tiny`](crate::tiny)'s tokenizer.
 /// The widths are multiples of 128.
 pub fn random_gptq(layers: usize, hidden: usize, inner: usize) -> TempDir {
-    fill(tiny_with(&[]), llama(layers, hidden, inner))
+    random_gptq_of(llama(layers, hidden, inner))
+}
+
+/// Any model, with the same tokenizer.
+pub fn random_gptq_of(config: Value) -> TempDir {
+    fill(tiny_with(&[]), config)
 }
 
 /// The smallest such Llama, with another `tokenizer.json` of `vocab_size` tokens.

@@ -25,6 +25,7 @@ mod rig;
 mod sampling;
 mod sharing;
 mod simulator;
+mod split;
 mod stand_in;
 mod threads;
 mod vision;

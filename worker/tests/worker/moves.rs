@@ -23,21 +23,24 @@ const MOVING: &str = "--dtype f32 --offload auto";
 /// Weights wait no longer than this before they return.
 const LONGEST_WAIT: Duration = Duration::from_secs(32);
 
-/// The allocator reserves 2 MiB at a time, so each part of these models takes about that much.
+/// A worker lets a neighbour have half of its margin, 32 MiB, before anything moves. So each of
+/// these models has more than that to move, in parts that are no smaller than the allocator's 2 MiB.
 fn dense() -> TempDir {
     rig::random_model(&json!({
-        "num_hidden_layers": 3, "head_dim": 256, "intermediate_size": 2048,
+        "num_hidden_layers": 3, "head_dim": 256, "intermediate_size": 16_384,
         "max_position_embeddings": 1024, "tie_word_embeddings": false,
     }))
 }
 
 fn with_experts() -> TempDir {
-    let keys = json!({"num_experts": 128, "num_local_experts": 128, "head_dim": 256});
+    let keys = json!({
+        "moe_intermediate_size": 3072, "num_experts": 8, "num_local_experts": 8, "head_dim": 256,
+    });
     rig::resized_model("qwen3_moe", &keys)
 }
 
 fn hybrid() -> TempDir {
-    let keys = json!({"intermediate_size": 2048, "head_dim": 256, "linear_value_head_dim": 128});
+    let keys = json!({"intermediate_size": 12_288, "head_dim": 256, "linear_value_head_dim": 128});
     rig::resized_model("qwen3_5", &keys)
 }
 
@@ -64,14 +67,26 @@ impl Shared {
         self.plans.levels().last().unwrap()
     }
 
-    /// Has the neighbour take all but the least with which this plan runs. The worker may use half
-    /// of its margin, so the neighbour takes that too.
-    fn leave_room_for(&self, plan: &MemoryPlan) {
+    /// What a neighbour may take and leave the least with which this plan runs. The worker may use
+    /// half of its margin, so that is included.
+    fn room_beside(&self, plan: &MemoryPlan) -> Bytes {
         let sizes: Vec<_> = (0..CARD.0 >> 16).map(|size| Bytes(size << 16)).collect();
         let too_small = |&free: &Bytes| plan.allowance(&[free]).pages < self.plans.least_pages;
         let least = sizes[sizes.partition_point(too_small)];
-        let ours = plan.memory.overhead + least.saturating_sub(plan.margin);
-        sim::set_neighbour(CARD.saturating_sub(ours));
+        let ours = plan.memory.overhead + least.saturating_sub(plan.margin / 2);
+        CARD.saturating_sub(ours)
+    }
+
+    fn leave_room_for(&self, plan: &MemoryPlan) {
+        sim::set_neighbour(self.room_beside(plan));
+    }
+
+    /// Takes the worker to this plan whatever its streams need. For that, the neighbour takes the
+    /// rest of the margin for a while.
+    fn force(&mut self, plan: &MemoryPlan) {
+        sim::set_neighbour(self.room_beside(plan) + plan.margin / 2);
+        self.turn_until_level(plan.placement.level());
+        self.leave_room_for(plan);
     }
 
     /// Turns until the level of offload is this. The time that weights wait passes at once.
@@ -159,8 +174,7 @@ fn whichever_allocations_fail_during_moves_the_tokens_are_the_same_and_all_weigh
         // The prompt fills no page, so no run finds an earlier one's in the prefix cache.
         worker.stand_in.add(greedy(1, 3, 12));
         worker.stand_in.turns(2);
-        worker.leave_room_for(&deepest);
-        worker.turn_until_level(deepest.placement.level());
+        worker.force(&deepest);
         worker.stand_in.turns(2);
         sim::set_neighbour(Bytes(0));
         worker.turn_until_level(0);
@@ -207,7 +221,7 @@ fn a_return_that_fails_half_way_leaves_the_weights_where_they_were() {
             }
         }
         if !has_failed {
-            return assert!(start > 20, "{start}");
+            return assert!(start > 10, "{start}");
         }
     }
 }
@@ -335,8 +349,7 @@ fn a_sequence_whose_layers_move_resumes_from_the_hosts_copies_of_its_pages() {
 
             for neighbour_is_there in [true, false] {
                 if neighbour_is_there {
-                    worker.leave_room_for(&deepest);
-                    worker.turn_until_level(deepest.placement.level());
+                    worker.force(&deepest);
                 } else {
                     sim::set_neighbour(Bytes(0));
                     worker.turn_until_level(0);

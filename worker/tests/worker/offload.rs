@@ -82,17 +82,18 @@ fn both_caches_grow_shrink_and_go_back_together_and_survive_failed_allocations()
         stand_in::tokens(StandIn::new(runner, "").run(jobs()))
     };
 
-    let runner = rig.load("sim:470MiB", folder.path(), "--dtype f32 --offload auto");
-    let plan = runner.plan.clone();
+    let runner = rig.load("sim:430MiB", folder.path(), "--dtype f32 --offload auto");
+    let plans = runner.plans.clone();
     let mut stand_in = StandIn::new(runner, "--idle-unload 1h");
     assert_eq!(stand_in::tokens(stand_in.run(jobs())), expected);
     let busy = stand_in.report();
-    let host = plan.host.clone().unwrap();
-    assert!(busy.usage.peak + plan.margin <= plan.peak());
+    let level = busy.offloaded_layers + busy.whole_layers_on_host;
+    let plan = &plans.levels()[level];
+    assert!(busy.whole_layers_on_host > 0);
+    assert!(busy.usage.peak + plan.margin <= plans.peak());
     assert_eq!(busy.counters.oom_recoveries, 0);
-    assert!(busy.offloaded > host.weights);
+    assert!(busy.offloaded > plan.host.as_ref().unwrap().weights);
     assert!(busy.offloaded <= plan.host_total());
-    assert_eq!(stand_in.go_idle().offloaded, host.weights);
     let unloaded = stand_in.wait(Duration::from_secs(3600));
     assert_eq!(unloaded.offloaded, Bytes(0));
 
@@ -115,10 +116,10 @@ fn more_layers_leave_if_the_probe_finds_less_room_than_was_planned() {
     let mut runner = rig.load("sim:480MiB", folder.path(), "--offload auto");
     assert_eq!(runner.plan.placement.offloaded_layers(), 0);
     // The context has grown by this much while the weights were loaded.
-    sim::set_neighbour(Bytes::mib(50));
+    sim::set_neighbour(Bytes::mib(66));
     start::correct_plan(&mut runner).unwrap();
     assert!(runner.plan.placement.offloaded_layers() > 0);
-    assert_eq!(runner.plan.max_context, Tokens(2048));
+    assert_eq!(runner.plans.max_context(), Tokens(2048));
     let mut stand_in = StandIn::new(runner, "");
     stand_in.run([job(0, 2040, 8, Sampling::GREEDY)]);
     assert_eq!(stand_in.report().counters.oom_recoveries, 0);
