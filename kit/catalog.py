@@ -26,6 +26,7 @@ PARTS = [
     Part("logits-experts", "logits_families", ("experts",)),
     Part("memory-limit", "memory_limit"),
     Part("memory-neighbour", "memory_neighbour"),
+    Part("memory-moves", "memory_moves"),
     Part("memory-7b-gptq", "memory_7b_gptq"),
     Part("memory-13b-llava", "memory_13b_llava"),
     Part("speed-16bit", "speed", ("16bit",)),

@@ -34,8 +34,9 @@ def wait_until(holds: Callable[[], bool], seconds: float) -> bool:
 
 
 class Server:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, log: "ServerLog") -> None:
+        self.log = log
+        self._address = log.wait_for_address()
         # A check that may restart the worker on purpose sets this.
         self.may_restart = False
 
@@ -146,7 +147,7 @@ def start(model: Path, *flags: str) -> Iterator[Server]:
     )
     log = ServerLog(process)
     try:
-        yield Server(log.wait_for_address())
+        yield Server(log)
     finally:
         process.terminate()
         try:
@@ -177,8 +178,11 @@ class ServerLog:
                     f"{last_line}"
                 )
             time.sleep(POLL_SECONDS)
-        address: str = re.findall(r"for HTTP on (\S+)", "".join(self._lines))[0]
-        return address
+        return self.find_all(r"for HTTP on (\S+)")[0]
+
+    def find_all(self, pattern: str) -> list[str]:
+        """What the pattern's one group has matched so far."""
+        return re.findall(pattern, "".join(self._lines))
 
     def _read(self) -> None:
         assert self._process.stderr is not None

@@ -37,6 +37,13 @@ def llama_1b(is_rehearsal: bool) -> Any:
     return llama(16, 2048, 5632, vocab_size=128_256)
 
 
+def llama_wide(is_rehearsal: bool) -> Any:
+    """Most of its weights are feed-forward ones, which are the first to leave a card."""
+    if is_rehearsal:
+        return llama(8, 256, 16_384, vocab_size=2048)
+    return llama(16, 2048, 8192, num_key_value_heads=4)
+
+
 def llama_7b(is_rehearsal: bool) -> Any:
     return llama(8, 256, 768) if is_rehearsal else llama(32, 4096, 11_008)
 

@@ -33,7 +33,8 @@ def run(settings: Settings, recorder: Recorder) -> None:
     meter = open_meter(settings)
 
     with start_neighbour(meter) as neighbour:
-        flags = ("--kv-cache-tokens", str(pool_tokens), *neighbour.serve_flags)
+        # The weights stay where they are, so that only the KV cache can make room.
+        flags = ("--offload=never", f"--kv-cache-tokens={pool_tokens}", *neighbour.serve_flags)
         with (
             recorder.guard("a neighbour"),
             serve(settings, recorder, "a neighbour", model, *flags) as server,
