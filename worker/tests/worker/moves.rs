@@ -129,7 +129,8 @@ fn assert_unchanged_beside_a_neighbour(folder: &TempDir) {
             worker.leave_room_for(&deepest);
             worker.turn_until_level(deepest.placement.level());
             let before = worker.stand_in.streams[0].job.tokens.len();
-            worker.stand_in.turns(rng.random_range(2..6));
+            // A hybrid first computes its output again, from its last snapshot on.
+            worker.stand_in.turns(rng.random_range(6..10));
             let stream = &worker.stand_in.streams[0];
             assert!(stream.job.tokens.len() > before, "the stream has stalled");
 
