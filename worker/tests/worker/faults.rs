@@ -27,7 +27,12 @@ fn run(
     long: usize,
     painter: Option<&Painter>,
 ) -> Vec<Vec<u32>> {
-    stand_in.add(job(1, long, 4, sampling));
+    // In a scope of its own, a run does not find an earlier one's prompts on the host.
+    let scope = sim::counts().allocations.to_string();
+    stand_in.add(Job {
+        scope: scope.clone(),
+        ..job(1, long, 4, sampling)
+    });
     stand_in.turns(1);
     let seeded_job = |seed: usize| {
         let sampling = Sampling {
@@ -38,7 +43,10 @@ fn run(
     };
     stand_in.add(seeded_job(2));
     stand_in.add(match painter {
-        Some(painter) => painter.show(seeded_job(3), "speck.png"),
+        Some(painter) => Job {
+            scope: scope.clone(),
+            ..painter.show(seeded_job(3), "speck.png")
+        },
         None => seeded_job(3),
     });
     let vocabulary = if painter.is_some() { 260 } else { 259 };
