@@ -54,17 +54,11 @@ enum FeedForward {
 }
 
 impl Layer {
-    /// `index` is the layer's own in the model, and `ropes` are those of the model.
-    pub fn load(
-        loader: &Loader,
-        feed_forward_loader: &Loader,
-        layer: &config::Layer,
-        index: usize,
-        ropes: &[&Rope],
-    ) -> Result<Self> {
+    /// Loads the rest of a layer. `loader` is that of its feed-forward part's device.
+    pub fn load(loader: &Loader, layer: &config::Layer, mixer: MixerBlock) -> Result<Self> {
         Ok(Self {
-            mixer: MixerBlock::load(loader, layer, index, ropes)?,
-            feed_forward: FeedForwardBlock::load(feed_forward_loader, layer)?,
+            mixer,
+            feed_forward: FeedForwardBlock::load(loader, layer)?,
             residual_multiplier: layer.residual_multiplier,
             layer_scalar: match &layer.layer_scalar {
                 Some(scalar) => loader.read(scalar)?.f_double_value(&[0])? as f32,
@@ -130,7 +124,7 @@ impl Layer {
 }
 
 impl MixerBlock {
-    /// See [`Layer::load`].
+    /// `index` is the layer's own in the model, and `ropes` are those of the model.
     pub fn load(
         loader: &Loader,
         layer: &config::Layer,

@@ -23,7 +23,7 @@ use tch::{Device, Tensor};
 use self::{
     embeddings::Embeddings,
     fused::Fused,
-    layer::Layer,
+    layer::{Layer, MixerBlock},
     ops::{Ops, Residual},
     parts::{Linear, Norm},
     pooler::Pooler,
@@ -95,17 +95,17 @@ impl Model {
         };
 
         let ropes = distinct_ropes(&model.layers);
-        let mut layers = Vec::new();
+        // libtorch gives memory back to the driver 20 MiB at a time. Parts that leave the GPU one
+        // after another therefore lie side by side, or each would strand memory at both its ends.
+        let mut mixers = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
             let loader = loader_for(placement.layer_device(index));
-            let feed_forward_loader = loader_for(placement.feed_forward_device(index));
-            layers.push(Layer::load(
-                &loader,
-                &feed_forward_loader,
-                layer,
-                index,
-                &ropes,
-            )?);
+            mixers.push(MixerBlock::load(&loader, layer, index, &ropes)?);
+        }
+        let mut layers = Vec::new();
+        for (index, mixer) in mixers.into_iter().enumerate() {
+            let loader = loader_for(placement.feed_forward_device(index));
+            layers.push(Layer::load(&loader, &model.layers[index], mixer)?);
         }
         let rotaries_on = |device| -> Result<Vec<_>> {
             ropes.iter().map(|rope| Rotary::new(rope, device)).collect()

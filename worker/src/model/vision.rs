@@ -12,7 +12,7 @@ use plimsoll_plan::CacheSlot;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    layer::Layer,
+    layer::{Layer, MixerBlock},
     loader::Loader,
     ops::Residual,
     parts::{Linear, Norm},
@@ -74,7 +74,10 @@ impl Vision {
                 .layers
                 .iter()
                 .enumerate()
-                .map(|(index, layer)| Layer::load(loader, loader, layer, index, &[]))
+                .map(|(index, layer)| {
+                    let mixer = MixerBlock::load(loader, layer, index, &[])?;
+                    Layer::load(loader, layer, mixer)
+                })
                 .collect::<Result<_>>()?,
             last_norm: Norm::load_if_any(loader, &tower.last_norm)?,
             keeps_class: vision.keeps_class,

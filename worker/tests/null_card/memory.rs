@@ -6,6 +6,7 @@ use plimsoll_plan::Allowance;
 use plimsoll_units::{Bytes, Pages};
 use plimsoll_worker::{
     Error,
+    device::shim,
     engine::{Client, Engine, Lease, runner::Runner},
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -115,6 +116,28 @@ fn llama_3_70b_in_16_bits_stays_within_the_plan() {
 #[test]
 fn llama_3_70b_in_4_bits_stays_within_the_plan() {
     assert_within_plan(LLAMA_3_70B, Encoding::Gptq4, gib(80), gib(10));
+}
+
+#[test]
+fn weights_that_leave_go_back_to_the_driver_and_steps_run_at_every_level() {
+    let mut model = LLAMA_3_8B;
+    model.layers = 6;
+    NullCard::HOPPER.run(|| {
+        let folder = model.write(Encoding::Gptq4);
+        let mut runner = card::load(&card::open("--threads 1"), folder.path(), "--offload auto");
+        let levels = runner.plans.levels().to_vec();
+        assert!(levels.last().unwrap().placement.whole_layers_on_host() > 0);
+        for plan in levels.iter().chain(levels.first()) {
+            runner.move_to(plan.clone()).unwrap();
+            let held = Bytes(shim::card_memory(0).unwrap().reserved);
+            let planned = plan.weights + plan.rounding + plan.margin / 2;
+            assert!(held <= planned, "{held} with {}", plan.placement);
+
+            runner.resize_cache(&Default::default(), Pages(1)).unwrap();
+            step::run(&mut runner, 1, 0, 4);
+            runner.resize_cache(&Default::default(), Pages(0)).unwrap();
+        }
+    });
 }
 
 /// Allocates tensors of one size until libtorch refuses.
