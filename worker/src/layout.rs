@@ -1,7 +1,9 @@
 //! Where tensors live, and in which of libtorch's types.
 
 use plimsoll_model::Dtype;
-use tch::{Device, Kind};
+use tch::{Device, Kind, Tensor};
+
+use crate::Result;
 
 /// Where a backend's tensors live, and in which types.
 #[derive(Debug, Clone, Copy)]
@@ -20,6 +22,24 @@ impl Layout {
             only => only,
         };
         Self { device, ..self }
+    }
+
+    /// The layout whose device and types are those of these activations.
+    pub(crate) fn of(activations: &Tensor) -> Result<Self> {
+        let kind = activations.f_kind()?;
+        Ok(Self {
+            device: activations.device(),
+            weights: kind,
+            activations: kind,
+        })
+    }
+
+    /// Brings activations here. They are converted on the host, so a GPU never has them twice.
+    pub(crate) fn receive(self, activations: &Tensor) -> Result<Tensor> {
+        let on_host = activations.f_to_device(Device::Cpu)?;
+        Ok(on_host
+            .f_to_kind(self.activations)?
+            .f_to_device(self.device)?)
     }
 
     pub(crate) fn uniform(device: Device, dtype: Dtype) -> Self {

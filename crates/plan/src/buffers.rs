@@ -230,10 +230,9 @@ pub fn decode_kernels(layer: &Layer) -> usize {
     let mut kernels = MIXER + MLP;
     // A quantised KV cache is stored by a kernel of its own.
     let attention = layer.attention();
-    kernels += attention
-        .and_then(|attention| attention.heads.cache_bits)
-        .iter()
-        .count();
+    if attention.is_some_and(|attention| attention.heads.cache_bits.is_some()) {
+        kernels += 1;
+    }
     if let Some(experts) = layer.experts() {
         kernels += ROUTING;
         kernels += experts.router.norm.iter().count();

@@ -1,11 +1,12 @@
 //! What a model on a GPU keeps in the host's memory: offloaded layers, and per-layer embeddings.
 
-use plimsoll_units::{Bytes, Pages};
+use plimsoll_units::{Bytes, Pages, Tokens};
 
 use crate::{
-    CacheGroups, Placement, Planner, StageDevice, StepLimits, peaks,
+    CacheGroups, F32, HOST_STEP_TOKENS, Placement, Planner, StageDevice, StepLimits, peaks,
     plan::LEAST_GRAMMAR_MEMORY,
     share::LEAST_MARGIN,
+    steps::streams_prompts,
     weights::{self, WeightSizes},
 };
 
@@ -37,21 +38,32 @@ impl HostPlan {
             return None;
         }
         let host = target.host();
-        let temporaries = peaks::workspace(model, &host, step).max(weights::staging(model, &host));
-        let cell_bytes = target.dtype.size() * groups.cell_numbers();
-        let page_bytes = cell_bytes * groups.cells_per_page(StageDevice::Host);
         let sizes = WeightSizes {
             model,
             target: &host,
             device: StageDevice::Host,
         };
+        let own_step = if streams_prompts(model, placement) {
+            let tokens = step.tokens.min(Tokens(HOST_STEP_TOKENS));
+            StepLimits { tokens, ..step }
+        } else {
+            step
+        };
+        // The host has a whole step's inputs in two types, and their sums.
+        let of_step =
+            peaks::workspace(model, &host, own_step) + F32 * 3 * model.hidden_size * step.tokens.0;
+        // While two experts trade places, the host has both.
+        let traded = model.experts().map(|experts| sizes.of_experts(experts, 1));
+        let loading = weights::staging(model, &host) + traded.max().unwrap_or_default();
+        let cell_bytes = target.dtype.size() * groups.cell_numbers();
+        let page_bytes = cell_bytes * groups.cells_per_page(StageDevice::Host);
         let of_layers = sizes.held(placement);
         Some(Self {
             layers,
             weights: of_layers + weights::per_layer_table(model, target),
             page_bytes,
             spare_per_page: cell_bytes.min(page_bytes),
-            reserve: temporaries + LEAST_MARGIN.saturating_sub(LEAST_GRAMMAR_MEMORY),
+            reserve: of_step.max(loading) + LEAST_MARGIN.saturating_sub(LEAST_GRAMMAR_MEMORY),
         })
     }
 

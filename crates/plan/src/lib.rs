@@ -13,6 +13,7 @@ mod cache_groups;
 mod choices;
 mod host;
 mod kernel;
+mod kv_bytes;
 mod peaks;
 mod placement;
 mod plan;
@@ -21,6 +22,7 @@ mod reads;
 mod share;
 mod split;
 mod steps;
+mod streaming;
 mod target;
 mod ways;
 mod weights;
@@ -34,14 +36,16 @@ pub use self::{
     choices::judge_choices,
     host::HostPlan,
     kernel::{MatrixKernel, MatrixUse, experts_kernel, matrix_kernel, needs_libtorch},
+    kv_bytes::{kv_bytes_per_sequence, kv_bytes_per_token, state_bytes},
     peaks::tile_workspace,
-    placement::{Placement, Stage, StageDevice},
-    plan::{Allowance, MemoryPlan, kv_bytes_per_sequence, kv_bytes_per_token, state_bytes},
+    placement::{EXPERT_PORTIONS, Placement, Stage, StageDevice, experts_in_portions},
+    plan::{Allowance, MemoryPlan},
     planner::{Measurements, Planner},
     reads::reads_per_token,
     share::DeviceShare,
     split::{OtherGpu, split_layers},
     steps::StepLimits,
+    streaming::{HOST_STEP_TOKENS, LEAST_STREAMED_ROWS, streamed_rows},
     target::{BackendKind, CUDA_CONTEXT, DeviceMemory, KernelFailures, Processor, Target},
     ways::{DoesNotFit, Way},
     weights::PIECE_WEIGHTS,

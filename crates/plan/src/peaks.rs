@@ -21,7 +21,7 @@ use plimsoll_units::Bytes;
 use crate::{BackendKind, CacheGroups, F32, Processor, StepLimits, Target, weights};
 
 /// This covers the tensors of a few numbers each, and every tensor's rounding to 512 bytes.
-const SMALL_TENSORS: Bytes = Bytes(32 << 10);
+pub(crate) const SMALL_TENSORS: Bytes = Bytes(32 << 10);
 
 /// The most that the tensors of one step take at any moment, once its tiles are encoded.
 pub fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> Bytes {
@@ -291,7 +291,7 @@ fn attention_peak(
             .max(attend)
 }
 
-fn mlp_peak(mlp: &Mlp, model: &ResolvedModel, target: &Target, tokens: usize) -> Bytes {
+pub(crate) fn mlp_peak(mlp: &Mlp, model: &ResolvedModel, target: &Target, tokens: usize) -> Bytes {
     let hidden = mlp.gate_up_proj.inputs;
     let number = target.activation_size();
     let matmul = |linear| weights::matmul_scratch(linear, model, target, tokens);

@@ -2,7 +2,15 @@
 
 use std::{fmt, ops::Range};
 
-use plimsoll_model::config::ModelSpec;
+use plimsoll_model::config::{Layer, ModelSpec};
+
+/// A layer's routed experts leave its GPU in this many portions.
+pub const EXPERT_PORTIONS: usize = 8;
+
+/// How many of a layer's experts stay on its GPU while it keeps this many of their portions.
+pub fn experts_in_portions(num_experts: usize, portions: usize) -> usize {
+    num_experts * portions / EXPERT_PORTIONS
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StageDevice {
@@ -30,8 +38,17 @@ pub struct Placement {
     /// The stages in the order in which they run. The last is on the main device, which also has
     /// the final norm, the head and any vision tower.
     stages: Vec<Stage>,
-    /// The device of each layer's feed-forward part, which may leave its stage for the host.
-    feed_forward_devices: Vec<StageDevice>,
+    /// What each layer has on the host of its feed-forward weights, whatever its stage.
+    offloaded: Vec<Offloaded>,
+    level: usize,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+struct Offloaded {
+    /// A worker chooses for itself which of the routed experts these are.
+    experts: usize,
+    /// This is the layer's [dense MLP](Layer::mlp).
+    mlp: bool,
 }
 
 impl Placement {
@@ -45,40 +62,51 @@ impl Placement {
         let others = (1..)
             .map(StageDevice::Own)
             .zip(on_other_gpus.iter().copied());
-        let stages = stages(others, num_layers);
-        let device_of_each = |stage: &Stage| vec![stage.device; stage.layers.len()];
         Self {
-            feed_forward_devices: stages.iter().flat_map(device_of_each).collect(),
-            stages,
+            stages: stages(others, num_layers),
+            offloaded: vec![Offloaded::default(); num_layers],
+            level: 0,
         }
     }
 
-    /// Every level of offload, from this placement on, which must have none. Each has one more part
-    /// on the host than the level before it.
+    /// Every level of offload, from this placement on, which must have none. Each has about one
+    /// layer's part more on the host than the level before it.
     ///
-    /// Experts go first, because a token reads only a few of them. Dense feed-forward parts follow.
+    /// Routed experts go first, because a token reads only a few of them. They go from all layers
+    /// alike, so that each keeps its most used ones for as long as it can. Dense MLPs follow.
     /// Attention goes last, and takes its KV cache with it. The GPUs of a split model give up their
-    /// feed-forward parts in step with each other, and keep their attention.
+    /// feed-forward weights in step with each other, and keep their attention.
     pub fn levels(&self, model: &ModelSpec) -> Vec<Self> {
         let num_layers = model.layers.len();
-        let mut placement = self.clone();
-        let mut levels = vec![placement.clone()];
-
         let mut order: Vec<usize> = (0..num_layers).collect();
         order.sort_by_key(|&index| {
             let layers = &self.stage_of(index).layers;
-            let depth_in_stage = (index - layers.start) * num_layers / layers.len();
-            (model.layers[index].experts().is_none(), depth_in_stage)
+            (index - layers.start) * num_layers / layers.len()
         });
-        for index in order {
-            placement.feed_forward_devices[index] = StageDevice::Host;
+
+        let mut placement = self.clone();
+        let mut levels = vec![placement.clone()];
+        for portions in leaving_experts(model, &order).chunks(EXPERT_PORTIONS) {
+            for &(index, on_host) in portions {
+                placement.offloaded[index].experts = on_host;
+            }
             levels.push(placement.clone());
+        }
+        for index in order {
+            if model.layers[index].mlp().is_some() {
+                placement.offloaded[index].mlp = true;
+                levels.push(placement.clone());
+            }
         }
         if self.num_devices() == 1 {
             for on_host in 1..=most_layers_before_main(model) {
                 placement.stages = stages([(StageDevice::Host, on_host)], num_layers);
                 levels.push(placement.clone());
             }
+        }
+        levels.dedup();
+        for (level, placement) in levels.iter_mut().enumerate() {
+            placement.level = level;
         }
         levels
     }
@@ -109,7 +137,7 @@ impl Placement {
 
     /// The placement's index among the [levels](Self::levels).
     pub fn level(&self) -> usize {
-        self.offloaded_layers() + self.whole_layers_on_host()
+        self.level
     }
 
     pub fn stages(&self) -> &[Stage] {
@@ -130,16 +158,39 @@ impl Placement {
         self.stage_of(index).device
     }
 
-    pub fn feed_forward_device(&self, index: usize) -> StageDevice {
-        self.feed_forward_devices[index]
+    /// The device of a layer's dense MLP, if it has one.
+    pub fn mlp_device(&self, index: usize) -> StageDevice {
+        if self.offloaded[index].mlp {
+            StageDevice::Host
+        } else {
+            self.layer_device(index)
+        }
+    }
+
+    /// How many of a layer's routed experts are on the host.
+    pub fn experts_on_host(&self, index: usize) -> usize {
+        self.offloaded[index].experts
+    }
+
+    /// The routed experts on the host, over all layers.
+    pub fn offloaded_experts(&self) -> usize {
+        self.offloaded.iter().map(|layer| layer.experts).sum()
     }
 
     /// The layers that have any part on the host.
     pub fn offloaded_layers(&self) -> usize {
-        let devices = self.feed_forward_devices.iter();
-        devices
-            .filter(|&&device| device == StageDevice::Host)
+        let layers = self.offloaded.iter();
+        layers
+            .filter(|layer| layer.mlp || layer.experts > 0)
             .count()
+    }
+
+    /// Whether a GPU still has feed-forward weights that it could give up.
+    pub(crate) fn has_feed_forward_on_gpu(&self, model: &ModelSpec) -> bool {
+        let has_any = |(layer, offloaded): (&Layer, &Offloaded)| {
+            offloaded.experts < layer.num_experts() || (layer.mlp().is_some() && !offloaded.mlp)
+        };
+        model.layers.iter().zip(&self.offloaded).any(has_any)
     }
 
     /// The layers that are on the host with their mixer and their KV cache.
@@ -165,19 +216,40 @@ impl Placement {
 /// Says what is on the host.
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let num_layers = self.feed_forward_devices.len();
-        match (self.offloaded_layers(), self.whole_layers_on_host()) {
-            (0, _) => write!(f, "nothing"),
-            (parts, 0) => write!(
+        let num_layers = self.offloaded.len();
+        let mlps = self.offloaded.iter().filter(|layer| layer.mlp).count();
+        match (self.offloaded_experts(), mlps, self.whole_layers_on_host()) {
+            (0, 0, 0) => write!(f, "nothing"),
+            (0, _, 0) => write!(
                 f,
-                "the feed-forward weights of {parts} of {num_layers} layers"
+                "the feed-forward weights of {mlps} of {num_layers} layers"
             ),
-            (_, whole) => write!(
+            (experts, 0, 0) => write!(f, "{experts} routed experts"),
+            (_, _, 0) => write!(
+                f,
+                "all routed experts, and the dense MLPs of {mlps} of {num_layers} layers"
+            ),
+            (_, _, whole) => write!(
                 f,
                 "all feed-forward weights, and the rest of {whole} of {num_layers} layers"
             ),
         }
     }
+}
+
+/// Each portion of experts in the order of leaving, as its layer's index and the number of that
+/// layer's experts that are on the host afterwards.
+fn leaving_experts(model: &ModelSpec, order: &[usize]) -> Vec<(usize, usize)> {
+    let mut leaving = Vec::new();
+    for portions in (0..EXPERT_PORTIONS).rev() {
+        for &index in order {
+            let all = model.layers[index].num_experts();
+            if all > 0 {
+                leaving.push((index, all - experts_in_portions(all, portions)));
+            }
+        }
+    }
+    leaving
 }
 
 /// These devices run the first layers, this many each, and the main device the rest.

@@ -4,17 +4,13 @@
 use std::fmt;
 
 use plimsoll_kernels::KernelGroup;
-use plimsoll_model::{
-    Dtype,
-    config::{Heads, Layer, ModelSpec},
-};
-use plimsoll_units::{Bytes, CacheCost, CacheSpec, PageSize, Pages, Tokens};
+use plimsoll_model::config::ModelSpec;
+use plimsoll_units::{Bytes, CacheCost, PageSize, Pages, Tokens};
 
 use crate::{
-    CacheGroups, DeviceMemory, DeviceShare, F32, HostPlan, Placement, Planner, StepLimits, buffers,
-    cache_groups::cached_head_bytes,
+    CacheGroups, DeviceMemory, DeviceShare, HostPlan, Placement, Planner, StepLimits, buffers,
     needs_libtorch,
-    steps::{PlannedStep, steps},
+    steps::{PlannedStep, steps, streams_prompts},
 };
 
 /// A model that has no room for this much context does not fit.
@@ -83,6 +79,9 @@ pub struct MemoryPlan {
     /// Whether `--host-memory`, and not the host, sets `host_budget`.
     pub(crate) has_host_flag: bool,
     on_gpu: bool,
+    /// Whether weights are streamed for a long prompt, and more of them could leave to make room for
+    /// that.
+    favours_long_steps: bool,
 }
 
 impl MemoryPlan {
@@ -398,6 +397,8 @@ impl MemoryPlan {
             host_budget,
             has_host_flag: target.host_memory == Some(host_budget),
             on_gpu: target.on_gpu(),
+            favours_long_steps: streams_prompts(model, placement)
+                && placement.has_feed_forward_on_gpu(model),
         }
     }
 
@@ -471,8 +472,13 @@ impl MemoryPlan {
         self.pages_in(free, self.steps[self.steps.len() - 1].workspace)
     }
 
-    /// Unless a context is asked for, a tenth of the pages is given up for longer steps.
+    /// Unless a context is asked for, a tenth of the pages is given up for longer steps. Streamed
+    /// weights are copied once for each step, so there a step gets all that it may have.
     fn comfortable_pages(&self, free: &[Bytes]) -> Pages {
+        if self.favours_long_steps {
+            let longest = self.steps[self.choose_step(free, Pages(0))];
+            return self.pages_in(free, longest.workspace);
+        }
         Pages((self.most_pages(free) * 9).0 / 10)
     }
 
@@ -488,43 +494,6 @@ impl MemoryPlan {
             .position(suits)
             .unwrap_or(self.steps.len() - 1)
     }
-}
-
-/// What each token adds to the KV cache, in the layers whose cache grows without limit.
-pub fn kv_bytes_per_token(model: &ModelSpec, dtype: Dtype) -> Bytes {
-    let heads = model.attentions().map(|attention| attention.heads);
-    let growing = heads.filter(|heads| heads.cache_spec() == CacheSpec::Full);
-    let of_layers = growing.map(|heads| bytes_per_token(heads, dtype));
-    if model.is_encoder() {
-        // The layers take turns in the same memory.
-        of_layers.max().unwrap_or_default()
-    } else {
-        of_layers.sum()
-    }
-}
-
-/// The most that one sequence holds of the KV cache in the other layers: their sliding windows, and
-/// two copies of their recurrent state.
-pub fn kv_bytes_per_sequence(model: &ModelSpec, dtype: Dtype) -> Bytes {
-    let page_size = PageSize::DEFAULT;
-    let longest = page_size.pages_for(model.max_positions);
-    let in_window = |heads: Heads| {
-        let pages = heads.cache_spec().max_pages(page_size)?.min(longest);
-        Some(bytes_per_token(heads, dtype) * page_size.tokens_in(pages).0)
-    };
-    let heads = model.attentions().map(|attention| attention.heads);
-    heads.filter_map(in_window).sum::<Bytes>() + state_bytes(model) * 2
-}
-
-/// One copy of a sequence's recurrent state.
-pub fn state_bytes(model: &ModelSpec) -> Bytes {
-    let nets = model.layers.iter().filter_map(Layer::delta_net);
-    nets.map(|net| F32 * net.heads.key_dim * net.heads.state_rows())
-        .sum()
-}
-
-fn bytes_per_token(heads: Heads, dtype: Dtype) -> Bytes {
-    cached_head_bytes(heads, dtype) * 2 * heads.own_kv()
 }
 
 impl fmt::Display for MemoryPlan {

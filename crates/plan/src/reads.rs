@@ -4,7 +4,8 @@ use plimsoll_model::{ResolvedModel, config::Mixer};
 use plimsoll_units::{Bytes, Tokens};
 
 use crate::{
-    F32, Placement, StageDevice, Target, cache_groups::cached_head_bytes, weights::WeightSizes,
+    Placement, StageDevice, Target, cache_groups::cached_head_bytes, kv_bytes::state_of_layer,
+    weights::WeightSizes,
 };
 
 /// The weights, keys, values and recurrent state that one token reads on one device, at the end of
@@ -31,7 +32,7 @@ pub fn reads_per_token(
             let seen = heads.window.unwrap_or(usize::MAX).min(context.0);
             cached_head_bytes(heads, target.dtype) * 2 * heads.kv * seen
         }
-        Mixer::GatedDeltaNet(net) => F32 * net.heads.key_dim * net.heads.state_rows(),
+        Mixer::GatedDeltaNet(net) => state_of_layer(net),
     };
     let cache: Bytes = placement.layers_on(device).map(cache_of_layer).sum();
     weights.read_per_token(placement) + cache

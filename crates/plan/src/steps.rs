@@ -4,7 +4,7 @@ use plimsoll_model::ResolvedModel;
 use plimsoll_units::{Bytes, Tokens};
 
 use crate::{
-    BackendKind, Buffers, Placement, Planner, Target, buffers, needs_libtorch, peaks,
+    BackendKind, Buffers, Placement, Planner, Target, buffers, needs_libtorch, peaks, streaming,
     tile_workspace,
 };
 
@@ -23,8 +23,17 @@ const CUDA_STEPS: [(usize, usize); 8] = [
 const PORTABLE_STEPS: &[(usize, usize)] = CUDA_STEPS.split_at(2).1;
 /// On the CPU a longer step is no faster, and keeps running streams waiting.
 const CPU_STEPS: [(usize, usize); 3] = [(256, 64), (128, 16), (32, 2)];
-/// Each step waits for the offloaded layers, so it is no longer than the CPU's.
-const OFFLOAD_STEPS: &[(usize, usize)] = CUDA_STEPS.split_at(5).1;
+/// Each decode step waits for the host, so it has few sequences.
+const STREAMING_STEPS: [(usize, usize); 6] = [
+    (2048, 16),
+    (1024, 16),
+    (512, 16),
+    (256, 16),
+    (128, 8),
+    (32, 2),
+];
+/// If the host computes a prompt too, a step is no longer than the CPU's.
+const OFFLOAD_STEPS: &[(usize, usize)] = STREAMING_STEPS.split_at(3).1;
 /// A tile takes about as long as this many tokens of a small language model.
 const TOKENS_PER_TILE: usize = 512;
 
@@ -67,11 +76,19 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
             .is_none_or(|too_long| step.tokens < too_long)
     };
     let largest = sizes.iter().position(may_fit).unwrap_or(sizes.len() - 1);
-    let planned = |&limits| PlannedStep {
-        limits,
-        workspace: workspace(model, target, limits) + measured.surplus,
+    let planned = |&limits| {
+        let mut workspace = workspace(model, target, limits) + measured.surplus;
+        if placement.offloaded_layers() > 0 {
+            workspace = workspace + streaming::workspace(model, target, limits);
+        }
+        PlannedStep { limits, workspace }
     };
     sizes[largest..].iter().map(planned).collect()
+}
+
+/// Whether there are weights on the host, and a long prompt streams them all through the GPU.
+pub(crate) fn streams_prompts(_model: &ResolvedModel, placement: &Placement) -> bool {
+    placement.offloaded_layers() > 0 && placement.whole_layers_on_host() == 0
 }
 
 /// The flags replace the largest of the usual sizes, and bound the others. An encoder cannot compute
@@ -79,6 +96,8 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
 fn sizes(model: &ResolvedModel, target: &Target, placement: &Placement) -> Vec<StepLimits> {
     let usual: &[_] = if !target.on_gpu() {
         &CPU_STEPS
+    } else if streams_prompts(model, placement) {
+        &STREAMING_STEPS
     } else if placement.offloaded_layers() > 0 {
         OFFLOAD_STEPS
     } else if target.backend == BackendKind::Cuda {

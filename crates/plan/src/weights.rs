@@ -32,10 +32,13 @@ pub(crate) struct WeightSizes<'a> {
     pub device: StageDevice,
 }
 
-impl WeightSizes<'_> {
+impl<'a> WeightSizes<'a> {
     /// The weights that a placement puts on the device.
     pub fn held(self, placement: &Placement) -> Bytes {
-        self.of_layers(placement, |experts| experts.routed.len()) + self.beside_layers(placement)
+        let of_experts = self
+            .routed_experts(placement)
+            .map(|(experts, count)| self.of_experts(experts, count) + self.of_index(experts));
+        self.dense_parts(placement) + of_experts.sum() + self.beside_layers(placement)
     }
 
     /// The part of those weights that belongs to no layer.
@@ -72,9 +75,13 @@ impl WeightSizes<'_> {
         parts.into_iter().sum()
     }
 
-    /// The part of the device's weights that decoding one token reads.
+    /// The part of the device's weights that decoding one token reads, if all experts are as likely
+    /// as each other.
     pub fn read_per_token(self, placement: &Placement) -> Bytes {
-        let of_layers = self.of_layers(placement, |experts| experts.router.top_k);
+        let of_experts = self.routed_experts(placement).map(|(experts, count)| {
+            self.of_experts(experts, count) * experts.router.top_k / experts.routed.len()
+        });
+        let of_layers = self.dense_parts(placement) + of_experts.sum();
         match self.model.output_matrix() {
             Some(head) if self.device == StageDevice::MAIN => {
                 of_layers + self.matrix(head, MatrixUse::Matmul)
@@ -83,34 +90,57 @@ impl WeightSizes<'_> {
         }
     }
 
-    /// `num_counted` says how many of a layer's routed experts count.
-    fn of_layers(self, placement: &Placement, num_counted: fn(&Experts) -> usize) -> Bytes {
+    /// All that the device has of the layers, but for their routed experts.
+    fn dense_parts(self, placement: &Placement) -> Bytes {
         let mut parts = Vec::new();
         for (index, layer) in self.model.layers.iter().enumerate() {
-            let feed_forward = self.matrices(layer.feed_forward.dense_linears())
-                + self.vectors(layer.feed_forward_vectors());
+            let mlp = self.matrices(layer.mlp().into_iter().flat_map(Mlp::linears).collect());
             if placement.layer_device(index) == self.device {
                 let all = self.matrices(layer.dense_linears()) + self.vectors(layer.vectors());
-                parts.push(all.saturating_sub(feed_forward));
+                parts.push(all.saturating_sub(mlp));
             }
-            if placement.feed_forward_device(index) == self.device {
-                parts.push(feed_forward);
-                let routed = |experts| self.routed_experts(experts, num_counted(experts));
-                parts.extend(layer.experts().map(routed));
+            if placement.mlp_device(index) == self.device {
+                parts.push(mlp);
             }
         }
         parts.into_iter().sum()
     }
 
-    fn routed_experts(self, experts: &Experts, count: usize) -> Bytes {
+    /// Each mixture of which the device has any routed experts, with their number.
+    fn routed_experts(self, placement: &Placement) -> impl Iterator<Item = (&'a Experts, usize)> {
+        let layers = self.model.layers.iter().enumerate();
+        layers.filter_map(move |(index, layer)| {
+            let on_host = placement.experts_on_host(index);
+            let count = match self.device {
+                StageDevice::Host => on_host,
+                own if own == placement.layer_device(index) => layer.num_experts() - on_host,
+                StageDevice::Own(_) => 0,
+            };
+            layer.experts().filter(|_| count > 0).zip(Some(count))
+        })
+    }
+
+    /// Any of a layer's experts may be the ones that are here, so each counts as the largest.
+    pub fn of_experts(self, experts: &Experts, count: usize) -> Bytes {
         let kernel = experts_kernel(experts, self.target);
-        let entry_in_table = match kernel {
-            MatrixKernel::Cuda => Bytes(size_of::<Expert>() as u64),
-            MatrixKernel::Backend => Bytes(0),
+        let size = |expert: &Mlp| -> Bytes {
+            let linears = expert.linears().into_iter();
+            linears.map(|linear| self.for_kernel(linear, kernel)).sum()
         };
-        let linears = experts.routed.iter().take(count).flat_map(Mlp::linears);
-        let sizes = linears.map(|linear| self.for_kernel(linear, kernel) + entry_in_table);
-        sizes.sum()
+        let sizes = experts.routed.iter().map(size);
+        if count == experts.routed.len() {
+            sizes.sum()
+        } else {
+            sizes.max().unwrap_or_default() * count
+        }
+    }
+
+    /// The CUDA kernels find each projection of an expert through a table.
+    fn of_index(self, experts: &Experts) -> Bytes {
+        match experts_kernel(experts, self.target) {
+            MatrixKernel::Cuda => Bytes(size_of::<Expert>() as u64) * 2 * experts.routed.len(),
+            MatrixKernel::Backend => Bytes(0),
+        }
     }
 
     fn for_kernel(self, linear: &Linear, kernel: MatrixKernel) -> Bytes {
@@ -145,7 +175,12 @@ pub fn per_layer_table(model: &ResolvedModel, target: &Target) -> Bytes {
 }
 
 /// What a matrix takes in the layout of its kernel, with its bias and its transform of columns.
-fn at_rest(linear: &Linear, format: Format, target: &Target, kernel: MatrixKernel) -> Bytes {
+pub(crate) fn at_rest(
+    linear: &Linear,
+    format: Format,
+    target: &Target,
+    kernel: MatrixKernel,
+) -> Bytes {
     let dtype = target.dtype;
     let module_size = |module: &Module| match (module.encoding, kernel) {
         (Encoding::Affine(scheme), MatrixKernel::Cuda) => {

@@ -70,6 +70,7 @@ impl AtContext {
             "context_tokens": self.context.0,
             "offloaded_layers": self.placement.offloaded_layers(),
             "wholly_offloaded_layers": self.placement.whole_layers_on_host(),
+            "offloaded_experts": self.placement.offloaded_experts(),
             "gpu_weights_bytes": self.gpu_weights.0,
             "host_weights_bytes": self.host_weights.0,
             "gpu_read_bytes_per_token": self.gpu_reads.0,

@@ -78,6 +78,13 @@ fn describe_worker(worker: &WorkerStatus) -> String {
             Bytes(memory.offloaded_planned_peak_bytes)
         ));
     }
+    if worker.offloaded_experts > 0 {
+        lines.push(format!(
+            "  experts   {} are on the CPU; those on the card had {:.0}% of the recent reads",
+            worker.offloaded_experts,
+            100.0 * worker.expert_hit_rate
+        ));
+    }
     if memory.image_limit_bytes > 0 {
         lines.push(format!(
             "  images    {}  {} of {} of host memory; {} tiles encoded",
@@ -115,6 +122,7 @@ fn offloaded_parts(worker: &WorkerStatus) -> String {
         return String::new();
     }
     match worker.wholly_offloaded_layers {
+        0 if worker.offloaded_experts > 0 => " (in part)".to_owned(),
         0 => " (their feed-forward part)".to_owned(),
         whole => format!(" ({whole} wholly, and the feed-forward part of the others)"),
     }

@@ -91,12 +91,31 @@ pub trait Matrix {
 
     /// `[ids, columns]`: the rows with these indices, as activations.
     fn select(&self, ids: &Tensor) -> Result<Tensor>;
+
+    fn streamable(&self) -> Option<&dyn Streamable> {
+        None
+    }
 }
 
-/// One projection of each of a layer's experts.
+/// A matrix on the host that can give its weights to another backend.
+pub trait Streamable {
+    fn rows(&self) -> usize;
+
+    fn columns(&self) -> usize;
+
+    /// Gives some rows to `take`, as a matrix of their own. They must start a panel.
+    fn unpack(&self, rows: Range<usize>, take: &dyn Fn(HostMatrix) -> Result<()>) -> Result<()>;
+}
+
+/// One projection of some of a layer's experts.
 pub trait ExpertMatrices {
-    /// Adds the next expert.
-    fn push(&mut self, weight: HostMatrix) -> Result<()>;
+    fn insert(&mut self, expert: usize, weight: HostMatrix) -> Result<()>;
+
+    fn remove(&mut self, expert: usize);
+
+    fn streamable(&self, _expert: usize) -> Option<&dyn Streamable> {
+        None
+    }
 
     /// Multiplies each group of rows by its expert's matrix. `biases` is `[experts, outputs]`.
     fn multiply(
@@ -154,6 +173,12 @@ impl DeltaInput<'_> {
         let own = state.get(self.first_page..self.first_page + self.layout.pages_per_layer);
         own.ok_or_else(|| Error::Torch("a sequence lacks the pages of its state".to_owned()))
     }
+}
+
+fn missing_expert(expert: usize) -> Error {
+    Error::Torch(format!(
+        "expert {expert} is not on the device that was to run it"
+    ))
 }
 
 /// An empty tensor for the matmul of `x` and a matrix of this many rows.

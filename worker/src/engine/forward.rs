@@ -21,7 +21,6 @@ pub(super) struct Loaded {
 }
 
 impl Loaded {
-    /// This must be made again whenever the placement changes.
     pub fn new(model: Model, spec: &ResolvedModel, target: &Target, placement: &Placement) -> Self {
         Self {
             model,

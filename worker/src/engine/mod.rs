@@ -8,6 +8,7 @@ pub mod start;
 
 mod client;
 mod elastic;
+mod expert_trades;
 mod forward;
 mod generation;
 mod gpu_step;
@@ -51,6 +52,8 @@ pub struct Engine {
     memory: MemorySnapshot,
     host_cache: HostCache,
     hysteresis: Hysteresis,
+    /// Experts trade no places before this time.
+    next_trade: Instant,
     recovery: Recovery,
     prefill_budget: PrefillBudget,
     counters: Counters,
@@ -74,6 +77,7 @@ impl Engine {
             memory: MemorySnapshot::take(&mut runner, now)?,
             host_cache: HostCache::new(now),
             hysteresis: Hysteresis::default(),
+            next_trade: now,
             recovery: Recovery::default(),
             counters: Counters::default(),
             idle_release: options.idle_release,
@@ -152,8 +156,8 @@ impl Engine {
             kv_cache: self.runner.cache().bytes(),
             offloaded: self.runner.offloaded(),
             offloaded_planned: plan.host_total(),
-            offloaded_layers: plan.placement.offloaded_layers(),
-            whole_layers_on_host: plan.placement.whole_layers_on_host(),
+            placement: plan.placement.clone(),
+            expert_hit_rate: self.runner.expert_reads().hit_rate(),
             host_cached_pages: self.batcher.pool().on_host(),
             host_cache: self.host_cache.bytes(plan),
             usage: self.memory.usage,
@@ -212,6 +216,7 @@ impl Engine {
         if !self.batcher.is_idle() {
             self.runner.load_weights()?;
         }
+        self.trade_experts(now)?;
         self.fit_pool(now)?;
         if self.batcher.is_idle() {
             self.recovery = Recovery::default();

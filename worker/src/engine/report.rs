@@ -1,12 +1,13 @@
 //! What the engine tells schedulers about itself.
 
+use plimsoll_plan::Placement;
 use plimsoll_units::{Bytes, Pages};
 
 use super::Lease;
 use crate::device::Usage;
 
 /// The engine's state between two steps.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct Report {
     /// The pages that can still be promised to new sequences.
     pub spare_pages: Pages,
@@ -22,9 +23,9 @@ pub struct Report {
     pub offloaded: Bytes,
     /// The most that they may hold while the weights are where they are.
     pub offloaded_planned: Bytes,
-    /// The layers that have any part on the host, and those that are wholly there.
-    pub offloaded_layers: usize,
-    pub whole_layers_on_host: usize,
+    pub placement: Placement,
+    /// The GPU's share of the recent reads of experts, in the layers that have any on the host.
+    pub expert_hit_rate: f32,
     /// The cached pages that have a copy in host memory, and what the copies take.
     pub host_cached_pages: Pages,
     pub host_cache: Bytes,
@@ -41,6 +42,7 @@ pub struct Counters {
     pub tiles: u64,
     pub oom_recoveries: u64,
     pub weight_moves: u64,
+    pub expert_trades: u64,
 }
 
 /// The part of a report that a scheduler admits requests by.

@@ -7,9 +7,7 @@ use plimsoll_model::{
     headers::{FormatSettings, Headers},
     preprocessor::Preprocessor,
 };
-use plimsoll_plan::{
-    BackendKind, Measurements, MemoryPlan, StageDevice, StepLimits, Target, WorkerPlan,
-};
+use plimsoll_plan::{BackendKind, Measurements, MemoryPlan, StepLimits, Target, WorkerPlan};
 use plimsoll_units::{Bytes, Pages};
 use tch::{Kind, Tensor};
 
@@ -25,7 +23,7 @@ use crate::{
     batch::Chunk,
     device::{Device, Usage, memory_outside_the_allocator},
     memory::{KvCache, PageMoves},
-    model::{Loader, Model},
+    model::{ExpertReads, Loaders, Model},
     weights::{Checkpoint, FileStamps},
 };
 
@@ -109,11 +107,9 @@ impl Runner {
             return Ok(());
         }
         self.open_host_backend(self.plan.offloaded_layers())?;
-        let loader_for = |device| self.loader_for(device);
         let placement = &self.plan.placement;
-        let loaded = Model::load(&self.model, placement, self.preprocessor, loader_for);
-        // This comes after the reads, so that a write during them is noticed too.
-        self.file_stamps.check()?;
+        let loaded = Model::load(&self.model, placement, self.preprocessor, self.loaders());
+        self.loaders().check_files()?;
         self.loaded = Some(Loaded::new(loaded?, &self.model, &self.target, placement));
         self.device.note_peak(self.plan.loading)?;
         self.device.release_cached()
@@ -135,18 +131,14 @@ impl Runner {
                 self.backends[0].layout(),
             )?)
         };
-        if let Some(loaded) = &self.loaded {
-            let loader_for = |device| self.loader_for(device);
-            let parts = loaded
+        self.with_weights(|loaded, runner| {
+            let moved = loaded
                 .model
-                .load_moved_parts(&self.model, placement, loader_for);
-            self.file_stamps.check()?;
-            let parts = parts?;
-            if let Some(Loaded { mut model, .. }) = self.loaded.take() {
-                model.replace_parts(&self.model, parts);
-                self.loaded = Some(Loaded::new(model, &self.model, &self.target, placement));
-            }
-        }
+                .move_to(&runner.model, placement, runner.loaders());
+            runner.loaders().check_files().and(moved)?;
+            loaded.uses_graphs = runner.target.uses_graphs(&runner.model, placement);
+            Ok(())
+        })?;
         if let Some(cache) = new_cache {
             self.cache = cache;
         }
@@ -154,6 +146,35 @@ impl Runner {
         self.plan = plan;
         self.device.release_cached()?;
         self.cap_allocator()
+    }
+
+    /// See [`Model::improve_experts`].
+    pub fn improve_experts(&mut self) -> Result<bool> {
+        self.with_weights(|loaded, runner| {
+            loaded
+                .model
+                .improve_experts(&runner.model, runner.loaders())
+        })
+    }
+
+    pub fn expert_reads(&self) -> ExpertReads {
+        let loaded = self.loaded.as_ref();
+        loaded
+            .map(|loaded| loaded.model.expert_reads())
+            .unwrap_or_default()
+    }
+
+    /// Changes the weights, if they are loaded.
+    fn with_weights<T: Default>(
+        &mut self,
+        change: impl FnOnce(&mut Loaded, &Self) -> Result<T>,
+    ) -> Result<T> {
+        let Some(mut loaded) = self.loaded.take() else {
+            return Ok(T::default());
+        };
+        let outcome = change(&mut loaded, self);
+        self.loaded = Some(loaded);
+        outcome
     }
 
     /// The driver takes the graphs' memory outside the allocator, and may take half the margin
@@ -182,23 +203,16 @@ impl Runner {
         }
     }
 
-    fn loader_for(&self, device: StageDevice) -> Loader<'_> {
-        let checkpoint = Checkpoint {
-            headers: &self.headers,
-            settings: FormatSettings::of(&self.model),
-        };
-        match device {
-            StageDevice::Own(index) => Loader {
-                checkpoint,
-                backend: &*self.backends[index],
-                target: Some(&self.target),
+    fn loaders(&self) -> Loaders<'_> {
+        Loaders {
+            checkpoint: Checkpoint {
+                headers: &self.headers,
+                settings: FormatSettings::of(&self.model),
             },
-            // The host's backend is opened before any part goes there.
-            StageDevice::Host => Loader {
-                checkpoint,
-                backend: self.host_backend.as_deref().unwrap_or(&*self.backends[0]),
-                target: None,
-            },
+            file_stamps: &self.file_stamps,
+            target: &self.target,
+            backends: &self.backends,
+            host_backend: self.host_backend.as_deref(),
         }
     }
 

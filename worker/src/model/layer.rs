@@ -2,40 +2,36 @@
 
 use plimsoll_model::{config, rope::Rope};
 use plimsoll_plan::CacheSlot;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::{
-    feed_forward::{Experts, Mlp},
+    experts::{Mixture, RoutedExperts},
     loader::Loader,
     mixers::{GatedDeltaNet, SelfAttention},
+    mlp::Mlp,
     ops::{Ops, Residual, Update},
     parts::Norm,
     per_layer::PerLayerInput,
-    stepwise::Stepwise,
 };
-use crate::{Result, heartbeat};
+use crate::{Error, Result, heartbeat};
 
-/// See [`config::Layer`]. Its two blocks may be on different devices.
+/// See [`config::Layer`]. Its three parts move between a GPU and the host one by one.
 pub struct Layer {
-    pub mixer: MixerBlock,
-    pub feed_forward: FeedForwardBlock,
+    pub core: LayerCore,
+    /// This is a dense layer's MLP, or the shared expert.
+    pub mlp: Option<Mlp>,
+    pub routed: RoutedExperts,
+}
+
+/// All of a layer's weights that are always on its stage's device.
+pub struct LayerCore {
+    mixer_norms: Norms,
+    mixer: Mixer,
+    feed_forward_norms: Norms,
+    mixture: Option<Mixture>,
+    per_layer_input: Option<PerLayerInput>,
     residual_multiplier: f32,
     layer_scalar: f32,
-}
-
-/// All of a layer's weights but those of its feed-forward part.
-pub struct MixerBlock {
-    norms: Norms,
-    mixer: Mixer,
-    per_layer_input: Option<PerLayerInput>,
-}
-
-pub struct FeedForwardBlock {
-    norms: Norms,
-    feed_forward: FeedForward,
-    device: Device,
-    /// These operations run the block if the rest of its layer is on another device.
-    own_ops: Stepwise<'static>,
 }
 
 struct Norms {
@@ -48,22 +44,13 @@ enum Mixer {
     GatedDeltaNet(GatedDeltaNet),
 }
 
-enum FeedForward {
-    Dense(Mlp),
-    Experts(Box<Experts>),
-}
-
 impl Layer {
-    /// Loads the rest of a layer. `loader` is that of its feed-forward part's device.
-    pub fn load(loader: &Loader, layer: &config::Layer, mixer: MixerBlock) -> Result<Self> {
+    /// Loads a layer's MLP with `loader`. Its routed experts are still to be loaded.
+    pub fn around(core: LayerCore, loader: &Loader, layer: &config::Layer) -> Result<Self> {
         Ok(Self {
-            mixer,
-            feed_forward: FeedForwardBlock::load(loader, layer)?,
-            residual_multiplier: layer.residual_multiplier,
-            layer_scalar: match &layer.layer_scalar {
-                Some(scalar) => loader.read(scalar)?.f_double_value(&[0])? as f32,
-                None => 1.0,
-            },
+            core,
+            mlp: Mlp::load_if_any(loader, layer)?,
+            routed: RoutedExperts::new(layer.num_experts()),
         })
     }
 
@@ -75,55 +62,33 @@ impl Layer {
         ops: &dyn Ops,
     ) -> Result<()> {
         heartbeat::beat();
-        let mixer_output = self.mixer.forward(residual, slot, ops)?;
-        ops.add(residual, self.update(mixer_output, &self.mixer.norms))?;
+        let core = &self.core;
+        let mixer_output = core.mix(residual, slot, ops)?;
+        ops.add(residual, core.update(mixer_output, &core.mixer_norms))?;
 
-        let Some((part, inputs)) = self.mixer.per_layer_input.as_ref().zip(per_layer_inputs) else {
-            return self.add_feed_forward(residual, self.layer_scalar, ops);
-        };
-        self.add_feed_forward(residual, 1.0, ops)?;
-        let update = Update {
-            stream_multiplier: self.layer_scalar,
-            ..part.forward(residual, inputs, ops)?
-        };
-        ops.add(residual, update)
-    }
-
-    /// If the feed-forward part is on the host, the residual stream goes there and comes back.
-    fn add_feed_forward(
-        &self,
-        residual: &mut Residual,
-        stream_multiplier: f32,
-        ops: &dyn Ops,
-    ) -> Result<()> {
-        let block = &self.feed_forward;
-        let add = |residual: &mut Residual, ops: &dyn Ops| {
-            let update = Update {
-                stream_multiplier,
-                ..self.update(block.forward(residual, ops)?, &block.norms)
-            };
-            ops.add(residual, update)
-        };
-        if residual.hidden.device() == block.device {
-            return add(residual, ops);
+        let feed_forward_output = self.feed_forward(residual, ops)?;
+        let mut last = core.update(feed_forward_output, &core.feed_forward_norms);
+        if let Some((part, inputs)) = core.per_layer_input.as_ref().zip(per_layer_inputs) {
+            ops.add(residual, last)?;
+            last = part.forward(residual, inputs, ops)?;
         }
-        ops.finish_adding(residual)?;
-        residual.hidden = residual.hidden.f_to_device(block.device)?;
-        add(residual, &block.own_ops)?;
-        *residual = ops.receive(residual.hidden.shallow_clone())?;
-        Ok(())
+        last.stream_multiplier = core.layer_scalar;
+        ops.add(residual, last)
     }
 
-    fn update<'a>(&self, output: Tensor, norms: &'a Norms) -> Update<'a> {
-        Update {
-            norm: norms.output.as_ref(),
-            multiplier: self.residual_multiplier,
-            ..Update::of(output)
+    fn feed_forward(&self, residual: &mut Residual, ops: &dyn Ops) -> Result<Tensor> {
+        let norm = &self.core.feed_forward_norms.input;
+        match (&self.core.mixture, &self.mlp) {
+            (Some(mixture), shared) => {
+                mixture.forward(&self.routed, shared.as_ref(), residual, norm, ops)
+            }
+            (None, Some(mlp)) => mlp.forward(residual, norm, ops),
+            (None, None) => Err(Error::Torch("a layer has no feed-forward part".to_owned())),
         }
     }
 }
 
-impl MixerBlock {
+impl LayerCore {
     /// `index` is the layer's own in the model, and `ropes` are those of the model.
     pub fn load(
         loader: &Loader,
@@ -132,7 +97,7 @@ impl MixerBlock {
         ropes: &[&Rope],
     ) -> Result<Self> {
         Ok(Self {
-            norms: Norms::load(loader, &layer.mixer_norms)?,
+            mixer_norms: Norms::load(loader, &layer.mixer_norms)?,
             mixer: match &layer.mixer {
                 config::Mixer::Attention(attention) => {
                     Mixer::Attention(SelfAttention::load(loader, attention, ropes)?)
@@ -141,15 +106,25 @@ impl MixerBlock {
                     Mixer::GatedDeltaNet(GatedDeltaNet::load(loader, net)?)
                 }
             },
+            feed_forward_norms: Norms::load(loader, &layer.feed_forward_norms)?,
+            mixture: match layer.experts() {
+                Some(experts) => Some(Mixture::load(loader, experts)?),
+                None => None,
+            },
             per_layer_input: match &layer.per_layer_input {
                 Some(part) => Some(PerLayerInput::load(loader, part, index)?),
                 None => None,
             },
+            residual_multiplier: layer.residual_multiplier,
+            layer_scalar: match &layer.layer_scalar {
+                Some(scalar) => loader.read(scalar)?.f_double_value(&[0])? as f32,
+                None => 1.0,
+            },
         })
     }
 
-    fn forward(&self, residual: &mut Residual, slot: CacheSlot, ops: &dyn Ops) -> Result<Tensor> {
-        let norm = &self.norms.input;
+    fn mix(&self, residual: &mut Residual, slot: CacheSlot, ops: &dyn Ops) -> Result<Tensor> {
+        let norm = &self.mixer_norms.input;
         match &self.mixer {
             Mixer::Attention(attention) => {
                 let normed = ops.norm(residual, norm, Some(&attention.qkv_proj))?;
@@ -165,31 +140,12 @@ impl MixerBlock {
             }
         }
     }
-}
 
-impl FeedForwardBlock {
-    pub fn load(loader: &Loader, layer: &config::Layer) -> Result<Self> {
-        Ok(Self {
-            norms: Norms::load(loader, &layer.feed_forward_norms)?,
-            feed_forward: match &layer.feed_forward {
-                config::FeedForward::Dense(mlp) => FeedForward::Dense(Mlp::load(loader, mlp)?),
-                config::FeedForward::Experts(experts) => {
-                    FeedForward::Experts(Box::new(Experts::load(loader, experts)?))
-                }
-            },
-            device: loader.backend.layout().device,
-            own_ops: Stepwise {
-                rowwise: loader.backend.rowwise(),
-                sequences: None,
-            },
-        })
-    }
-
-    fn forward(&self, residual: &mut Residual, ops: &dyn Ops) -> Result<Tensor> {
-        let norm = &self.norms.input;
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(residual, norm, ops),
-            FeedForward::Experts(experts) => experts.forward(residual, norm, ops),
+    fn update<'a>(&self, output: Tensor, norms: &'a Norms) -> Update<'a> {
+        Update {
+            norm: norms.output.as_ref(),
+            multiplier: self.residual_multiplier,
+            ..Update::of(output)
         }
     }
 }

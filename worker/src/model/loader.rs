@@ -1,10 +1,44 @@
 //! Takes a checkpoint's tensors to a backend.
 
 use plimsoll_model::config::{Experts, Linear, Vector};
-use plimsoll_plan::{MatrixKernel, MatrixUse, Target, experts_kernel, matrix_kernel};
+use plimsoll_plan::{MatrixKernel, MatrixUse, StageDevice, Target, experts_kernel, matrix_kernel};
 use tch::Tensor;
 
-use crate::{Result, backend::Backend, weights::Checkpoint};
+use crate::{
+    Result,
+    backend::Backend,
+    weights::{Checkpoint, FileStamps},
+};
+
+/// What makes a [`Loader`] for each of a worker's devices, and for its host.
+#[derive(Clone, Copy)]
+pub struct Loaders<'a> {
+    pub checkpoint: Checkpoint<'a>,
+    pub file_stamps: &'a FileStamps,
+    pub target: &'a Target,
+    pub backends: &'a [Box<dyn Backend>],
+    /// The host's backend must be open before any part goes there.
+    pub host_backend: Option<&'a dyn Backend>,
+}
+
+impl<'a> Loaders<'a> {
+    pub(super) fn on(self, device: StageDevice) -> Loader<'a> {
+        let (backend, target) = match device {
+            StageDevice::Own(index) => (&*self.backends[index], Some(self.target)),
+            StageDevice::Host => (self.host_backend.unwrap_or(&*self.backends[0]), None),
+        };
+        Loader {
+            checkpoint: self.checkpoint,
+            backend,
+            target,
+        }
+    }
+
+    /// Call this after reading weights, so that a write during the reads is noticed too.
+    pub fn check_files(self) -> Result<()> {
+        Ok(self.file_stamps.check()?)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Loader<'a> {

@@ -2,11 +2,12 @@
 //! nothing of requests.
 
 mod embeddings;
-mod feed_forward;
+mod experts;
 mod fused;
 mod layer;
 mod loader;
 mod mixers;
+mod mlp;
 mod moves;
 mod ops;
 mod parts;
@@ -14,6 +15,7 @@ mod per_layer;
 mod pooler;
 mod rotary;
 mod stepwise;
+mod streaming;
 mod vision;
 
 use plimsoll_model::{ResolvedModel, config::distinct_ropes, preprocessor::Preprocessor};
@@ -23,14 +25,15 @@ use tch::{Device, Tensor};
 use self::{
     embeddings::Embeddings,
     fused::Fused,
-    layer::{Layer, MixerBlock},
+    layer::{Layer, LayerCore},
+    loader::Loader,
     ops::{Ops, Residual},
     parts::{Linear, Norm},
     pooler::Pooler,
     rotary::Rotary,
     stepwise::{Sequences, Stepwise},
 };
-pub use self::{fused::KernelStep, loader::Loader, vision::Vision};
+pub use self::{experts::ExpertReads, fused::KernelStep, loader::Loaders, vision::Vision};
 use crate::{
     Error, Result,
     backend::Backend,
@@ -65,13 +68,13 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load<'a>(
+    pub fn load(
         model: &ResolvedModel,
         placement: &Placement,
         preprocessor: Option<Preprocessor>,
-        loader_for: impl Fn(StageDevice) -> Loader<'a>,
+        loaders: Loaders,
     ) -> Result<Self> {
-        let main = loader_for(StageDevice::MAIN);
+        let main = loaders.on(StageDevice::MAIN);
         // A tower and a pooler run on the backend's own operations.
         let backend_loader = Loader {
             target: None,
@@ -97,24 +100,24 @@ impl Model {
         let ropes = distinct_ropes(&model.layers);
         // libtorch gives memory back to the driver 20 MiB at a time. Parts that leave the GPU one
         // after another therefore lie side by side, or each would strand memory at both its ends.
-        let mut mixers = Vec::new();
+        let mut cores = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
-            let loader = loader_for(placement.layer_device(index));
-            mixers.push(MixerBlock::load(&loader, layer, index, &ropes)?);
+            let loader = loaders.on(placement.layer_device(index));
+            cores.push(LayerCore::load(&loader, layer, index, &ropes)?);
         }
         let mut layers = Vec::new();
-        for (index, mixer) in mixers.into_iter().enumerate() {
-            let loader = loader_for(placement.feed_forward_device(index));
-            layers.push(Layer::load(&loader, &model.layers[index], mixer)?);
+        for (index, core) in cores.into_iter().enumerate() {
+            let loader = loaders.on(placement.mlp_device(index));
+            layers.push(Layer::around(core, &loader, &model.layers[index])?);
         }
         let rotaries_on = |device| -> Result<Vec<_>> {
             ropes.iter().map(|rope| Rotary::new(rope, device)).collect()
         };
         let torch_devices = placement
             .devices()
-            .map(|device| loader_for(device).backend.layout().device);
-        let table_loader = loader_for(placement.embedding_device(model));
-        Ok(Self {
+            .map(|device| loaders.on(device).backend.layout().device);
+        let table_loader = loaders.on(placement.embedding_device(model));
+        let mut loaded = Self {
             placement: placement.clone(),
             embeddings: Embeddings::load(&table_loader, model, None)?,
             embedding_stage: placement.embedding_stage(model),
@@ -126,7 +129,13 @@ impl Model {
             logit_soft_cap: model.logit_soft_cap,
             pooler,
             vision,
-        })
+        };
+        loaded.load_experts(model, placement, loaders)?;
+        Ok(loaded)
+    }
+
+    pub fn expert_reads(&self) -> ExpertReads {
+        self.layers.iter().map(|layer| layer.routed.reads()).sum()
     }
 
     /// Adds the chunks to the cache, and returns `[logit rows, vocabulary]` if there are any such

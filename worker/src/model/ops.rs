@@ -7,7 +7,7 @@ use plimsoll_plan::CacheSlot;
 use tch::Tensor;
 
 use super::{
-    feed_forward::Experts,
+    experts::{ExpertSet, Mixture, MixtureInput, Route, Router},
     mixers::{GatedDeltaNet, SelfAttention},
     parts::{AddedTable, Linear, Norm},
 };
@@ -127,14 +127,18 @@ pub trait Ops {
         next: &Linear,
     ) -> Result<Input>;
 
-    /// Sends each row of `x` through the experts that its logits choose, and sums their outputs and
-    /// the shared expert's.
-    fn moe(
+    /// Sends each token through the experts that its logits choose, and sums their outputs and the
+    /// shared expert's. The set must have all the experts.
+    fn moe(&self, mixture: &Mixture, experts: &ExpertSet, input: MixtureInput) -> Result<Tensor>;
+
+    /// Each token's weighted sum, in f32, over routes that the host has chosen. They are in the
+    /// order of their tokens. On a GPU, this returns before the work is done.
+    fn sum_routes(
         &self,
-        experts: &Experts,
+        router: &Router,
+        experts: &ExpertSet,
         x: &Tensor,
-        router_logits: &Tensor,
-        shared_output: Option<&Tensor>,
+        routes: &[Route],
     ) -> Result<Tensor>;
 
     /// Replaces each logit `x` with `cap × tanh(x / cap)`.

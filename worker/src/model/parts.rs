@@ -14,7 +14,7 @@ use plimsoll_model::config;
 use plimsoll_plan::{MatrixKernel, MatrixUse};
 use tch::{Device, Kind, Tensor};
 
-use super::loader::Loader;
+use super::{loader::Loader, streaming::StreamedLinear};
 use crate::{
     Error, Result,
     backend::{Matrix, Rowwise, cuda::KernelMatrix},
@@ -103,6 +103,17 @@ impl Linear {
             self.rowwise.add_bias(&mut out, bias)?;
         }
         Ok(out)
+    }
+
+    /// Returns `None` unless the weights can be streamed through a GPU.
+    pub fn streamed(&self) -> Option<StreamedLinear<'_>> {
+        let matrices = self.backend_matrices().ok()?.iter();
+        Some(StreamedLinear {
+            matrices: matrices
+                .map(|matrix| matrix.streamable())
+                .collect::<Option<_>>()?,
+            bias: self.bias.as_ref().map(Tensor::shallow_clone),
+        })
     }
 
     /// Uses the weight as a table, and gives these rows of it in f32.

@@ -12,7 +12,7 @@ use plimsoll_plan::CacheSlot;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    layer::{Layer, MixerBlock},
+    layer::{Layer, LayerCore},
     loader::Loader,
     ops::Residual,
     parts::{Linear, Norm},
@@ -75,8 +75,8 @@ impl Vision {
                 .iter()
                 .enumerate()
                 .map(|(index, layer)| {
-                    let mixer = MixerBlock::load(loader, layer, index, &[])?;
-                    Layer::load(loader, layer, mixer)
+                    let core = LayerCore::load(loader, layer, index, &[])?;
+                    Layer::around(core, loader, layer)
                 })
                 .collect::<Result<_>>()?,
             last_norm: Norm::load_if_any(loader, &tower.last_norm)?,

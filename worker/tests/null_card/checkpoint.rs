@@ -19,6 +19,8 @@ pub struct Llama3 {
     hidden_size: usize,
     intermediate_size: usize,
     heads: usize,
+    /// With any, the model is a Mixtral whose experts have `intermediate_size`.
+    experts: usize,
 }
 
 pub const LLAMA_3_8B: Llama3 = Llama3 {
@@ -26,12 +28,22 @@ pub const LLAMA_3_8B: Llama3 = Llama3 {
     hidden_size: 4096,
     intermediate_size: 14_336,
     heads: 32,
+    experts: 0,
+};
+/// Each expert is much smaller than a page of libtorch's allocator.
+pub const SMALL_EXPERTS: Llama3 = Llama3 {
+    layers: 6,
+    hidden_size: 2048,
+    intermediate_size: 768,
+    heads: 16,
+    experts: 64,
 };
 pub const LLAMA_3_70B: Llama3 = Llama3 {
     layers: 80,
     hidden_size: 8192,
     intermediate_size: 28_672,
     heads: 64,
+    experts: 0,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +82,11 @@ impl Llama3 {
             "max_position_embeddings": 8192,
             "tie_word_embeddings": false,
         });
+        if self.experts > 0 {
+            config["model_type"] = "mixtral".into();
+            config["num_local_experts"] = self.experts.into();
+            config["num_experts_per_tok"] = 4.into();
+        }
         if encoding == Encoding::Gptq4 {
             config["quantization_config"] =
                 json!({"quant_method": "gptq", "bits": 4, "group_size": GPTQ_GROUP});

@@ -122,6 +122,15 @@ fn llama_3_70b_in_4_bits_stays_within_the_plan() {
 fn weights_that_leave_go_back_to_the_driver_and_steps_run_at_every_level() {
     let mut model = LLAMA_3_8B;
     model.layers = 6;
+    assert_gives_memory_back(model);
+}
+
+#[test]
+fn experts_that_leave_go_back_to_the_driver_and_steps_run_at_every_level() {
+    assert_gives_memory_back(crate::checkpoint::SMALL_EXPERTS);
+}
+
+fn assert_gives_memory_back(model: Llama3) {
     NullCard::HOPPER.run(|| {
         let folder = model.write(Encoding::Gptq4);
         let mut runner = card::load(&card::open("--threads 1"), folder.path(), "--offload auto");
@@ -135,6 +144,10 @@ fn weights_that_leave_go_back_to_the_driver_and_steps_run_at_every_level() {
 
             runner.resize_cache(&Default::default(), Pages(1)).unwrap();
             step::run(&mut runner, 1, 0, 4);
+            if plan.placement.level() == 1 {
+                // This step streams the host's weights.
+                step::run(&mut runner, 1, 0, 128);
+            }
             runner.resize_cache(&Default::default(), Pages(0)).unwrap();
         }
     });

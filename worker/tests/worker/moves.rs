@@ -105,7 +105,7 @@ impl Shared {
 }
 
 fn level_of(report: &Report) -> usize {
-    report.offloaded_layers + report.whole_layers_on_host
+    report.placement.level()
 }
 
 fn assert_unchanged_beside_a_neighbour(folder: &TempDir) {

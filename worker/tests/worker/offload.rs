@@ -87,9 +87,8 @@ fn both_caches_grow_shrink_and_go_back_together_and_survive_failed_allocations()
     let mut stand_in = StandIn::new(runner, "--idle-unload 1h");
     assert_eq!(stand_in::tokens(stand_in.run(jobs())), expected);
     let busy = stand_in.report();
-    let level = busy.offloaded_layers + busy.whole_layers_on_host;
-    let plan = &plans.levels()[level];
-    assert!(busy.whole_layers_on_host > 0);
+    let plan = &plans.levels()[busy.placement.level()];
+    assert!(busy.placement.whole_layers_on_host() > 0);
     assert!(busy.usage.peak + plan.margin <= plans.peak());
     assert_eq!(busy.counters.oom_recoveries, 0);
     assert!(busy.offloaded > plan.host.as_ref().unwrap().weights);

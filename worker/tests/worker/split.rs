@@ -100,7 +100,7 @@ fn weights_leave_for_a_neighbour_on_either_gpu_and_no_token_changes() {
         }
         stand_in.turns(5);
         let mut neighbours = [Bytes(0); 2];
-        while stand_in.report().offloaded_layers == 0 {
+        while stand_in.report().placement.offloaded_layers() == 0 {
             neighbours[gpu] = neighbours[gpu].max(Bytes::mib(560)) + Bytes::mib(4);
             assert!(neighbours[gpu] < Bytes::mib(724), "no weight has moved");
             sim::set_neighbours(&neighbours);

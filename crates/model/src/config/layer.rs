@@ -152,6 +152,19 @@ impl Layer {
         }
     }
 
+    /// The number of routed experts, which is 0 in a dense layer.
+    pub fn num_experts(&self) -> usize {
+        self.experts().map_or(0, |experts| experts.routed.len())
+    }
+
+    /// The MLP that every token goes through: a dense layer's own, or the shared expert.
+    pub fn mlp(&self) -> Option<&Mlp> {
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => Some(mlp),
+            FeedForward::Experts(experts) => Some(&experts.shared.as_ref()?.mlp),
+        }
+    }
+
     /// The matrices that every token goes through, which are all but those of routed experts.
     pub fn dense_linears(&self) -> Vec<&Linear> {
         let mut linears = match &self.mixer {
@@ -192,16 +205,11 @@ impl Layer {
             Mixer::GatedDeltaNet(delta_net) => delta_net.vectors(),
         };
         vectors.extend(self.mixer_norms.vectors());
-        vectors.extend(self.feed_forward_vectors());
+        vectors.extend(self.feed_forward_norms.vectors());
+        vectors.extend(self.experts().into_iter().flat_map(Experts::vectors));
         if let Some(part) = &self.per_layer_input {
             vectors.extend(part.norm.vectors());
         }
         vectors
-    }
-
-    /// Those of the [vectors](Self::vectors) that belong to the feed-forward part and its norms.
-    pub fn feed_forward_vectors(&self) -> impl Iterator<Item = &Vector> {
-        let of_experts = self.experts().into_iter().flat_map(Experts::vectors);
-        self.feed_forward_norms.vectors().chain(of_experts)
     }
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, slice};
 
 use plimsoll_kernels::{
-    blocks::{BlockLayout, LINE_BYTES, Planes, power_of_two},
+    blocks::{BlockLayout, LINE_BYTES, PanelWriter, Planes, power_of_two},
     sizes::CPU_STRETCH_COLUMNS as STRETCH,
 };
 use plimsoll_model::config::{BlockScheme, BlockType, CHUNK_COLUMNS, ScaleType};
@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     Result,
-    weights::{Blocks, Columns},
+    backend::Streamable,
+    weights::{Blocks, Columns, HostMatrix},
 };
 
 pub struct BlockMatrix {
@@ -70,7 +71,7 @@ impl BlockMatrix {
     }
 }
 
-impl PanelMatrix for BlockMatrix {
+impl Streamable for BlockMatrix {
     fn rows(&self) -> usize {
         self.layout.rows
     }
@@ -79,6 +80,28 @@ impl PanelMatrix for BlockMatrix {
         self.layout.columns
     }
 
+    fn unpack(&self, rows: Range<usize>, take: &dyn Fn(HostMatrix) -> Result<()>) -> Result<()> {
+        let first_panel = rows.start / LANES;
+        let codes = &self.codes[first_panel * self.layout.panel_code_bytes()..];
+        let levels = &self.levels[first_panel * self.panel_level_bytes..];
+        let read = |index: usize, panel: PanelWriter| {
+            for (own, whole) in [(panel.codes, codes), (panel.levels, levels)] {
+                own.copy_from_slice(&whole[index * own.len()..][..own.len()]);
+            }
+            Ok(())
+        };
+        let layout = BlockLayout {
+            rows: rows.len(),
+            ..self.layout
+        };
+        take(HostMatrix::Blocks(Blocks {
+            layout,
+            read: &read,
+        }))
+    }
+}
+
+impl PanelMatrix for BlockMatrix {
     unsafe fn prepare(&self, operands: Operands) -> PanelTask<'_> {
         #[cfg(target_arch = "x86_64")]
         if self.is_coarse && super::bytes::takes(self) {

@@ -1,5 +1,9 @@
 //! Weights packed so that a matmul reads them once, in order.
 
+use std::ops::Range;
+
+use tch::{Device, Tensor};
+
 use super::{
     Buffer,
     huge::Huge,
@@ -7,7 +11,12 @@ use super::{
     panels::{Operands, PanelMatrix, PanelTask},
     simd::{Element, Isa, LANES},
 };
-use crate::{Result, threads, weights::Floats};
+use crate::{
+    Result,
+    backend::Streamable,
+    threads,
+    weights::{Floats, HostMatrix},
+};
 
 pub struct PackedMatrix<E> {
     isa: Isa,
@@ -45,20 +54,32 @@ impl<E: Element> PackedMatrix<E> {
     }
 }
 
-/// Goes a few columns at a time, so that the lines being written stay in the cache.
+/// Transposing goes this many columns at a time, so that their lines stay in the cache.
+const CACHED_COLUMNS: usize = 64;
+
 fn transpose<E: Copy>(rows: &[E], lines: &mut [[E; LANES]]) {
-    const COLUMNS: usize = 64;
     let columns = lines.len();
-    for (index, lines) in lines.chunks_mut(COLUMNS).enumerate() {
+    for (index, lines) in lines.chunks_mut(CACHED_COLUMNS).enumerate() {
         for (lane, row) in (0..LANES).zip(rows.chunks(columns)) {
-            for (line, &value) in lines.iter_mut().zip(&row[index * COLUMNS..]) {
+            for (line, &value) in lines.iter_mut().zip(&row[index * CACHED_COLUMNS..]) {
                 line[lane] = value;
             }
         }
     }
 }
 
-impl<E: Element> PanelMatrix for PackedMatrix<E> {
+/// The inverse of [`transpose`].
+fn untranspose<E: Copy>(lines: &[[E; LANES]], rows: &mut [E]) {
+    for (index, piece) in lines.chunks(CACHED_COLUMNS).enumerate() {
+        for (lane, row) in (0..LANES).zip(rows.chunks_mut(lines.len())) {
+            for (line, value) in piece.iter().zip(&mut row[index * CACHED_COLUMNS..]) {
+                *value = line[lane];
+            }
+        }
+    }
+}
+
+impl<E: Element> Streamable for PackedMatrix<E> {
     fn rows(&self) -> usize {
         self.rows
     }
@@ -67,6 +88,34 @@ impl<E: Element> PanelMatrix for PackedMatrix<E> {
         self.columns
     }
 
+    fn unpack(&self, rows: Range<usize>, take: &dyn Fn(HostMatrix) -> Result<()>) -> Result<()> {
+        let columns = self.columns;
+        let elements = &self.elements[rows.start * columns..];
+        // Pieces of floats start a panel too.
+        let read = |own: Range<usize>| {
+            let piece =
+                Tensor::f_empty([own.len() as i64, columns as i64], (E::KIND, Device::Cpu))?;
+            let buffer = Buffer::<E>::of(&piece, &[own.len(), columns])?;
+            // SAFETY: the tensor is new, and has that many elements.
+            let values = unsafe { buffer.row(0, own.len() * columns) };
+            let panels = elements[own.start * columns..].chunks(LANES * columns);
+            threads::for_each(
+                panels.zip(values.chunks_mut(LANES * columns)),
+                |(panel, rows)| {
+                    untranspose(panel.as_chunks().0, rows);
+                },
+            );
+            Ok(piece)
+        };
+        take(HostMatrix::Floats(&Floats {
+            rows: rows.len(),
+            columns,
+            read: &read,
+        }))
+    }
+}
+
+impl<E: Element> PanelMatrix for PackedMatrix<E> {
     unsafe fn prepare(&self, operands: Operands) -> PanelTask<'_> {
         Box::new(move |run| {
             let out = operands.output(self.rows);

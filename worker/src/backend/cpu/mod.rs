@@ -105,7 +105,7 @@ impl Backend for Cpu {
     fn expert_matrices(&self) -> Box<dyn ExpertMatrices> {
         Box::new(CpuExperts {
             backend: *self,
-            matrices: Vec::new(),
+            matrices: Default::default(),
         })
     }
 

@@ -1,6 +1,8 @@
 //! What every matrix of the cpu backend has in common: its rows lie in panels of [`LANES`], which
 //! the threads share out. A grouped matmul shares out the panels of all its experts at once.
 
+use std::collections::BTreeMap;
+
 use tch::{Kind, Tensor};
 
 use super::{
@@ -12,18 +14,14 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::{ExpertMatrices, ExpertRows, Matrix},
+    backend::{ExpertMatrices, ExpertRows, Matrix, Streamable, missing_expert},
     weights::HostMatrix,
 };
 
 /// Computes some panels of one matmul. No two calls may have a panel in common.
 pub(super) type PanelTask<'a> = Box<dyn Fn(PanelRange) + Sync + 'a>;
 
-pub(super) trait PanelMatrix {
-    fn rows(&self) -> usize;
-
-    fn columns(&self) -> usize;
-
+pub(super) trait PanelMatrix: Streamable {
     /// Does to the input whatever the kernel needs, once for all panels.
     ///
     /// # Safety
@@ -81,24 +79,43 @@ impl Matrix for CpuMatrix {
         }
         Ok(result)
     }
+
+    fn streamable(&self) -> Option<&dyn Streamable> {
+        Some(&*self.0)
+    }
 }
 
 /// The matrices all have one shape.
 pub(super) struct CpuExperts {
     pub backend: Cpu,
-    pub matrices: Vec<Box<dyn PanelMatrix>>,
+    pub matrices: BTreeMap<usize, Box<dyn PanelMatrix>>,
+}
+
+impl CpuExperts {
+    fn matrix(&self, expert: usize) -> Result<&dyn PanelMatrix> {
+        let matrix = self.matrices.get(&expert);
+        Ok(&**matrix.ok_or_else(|| missing_expert(expert))?)
+    }
 }
 
 impl ExpertMatrices for CpuExperts {
-    fn push(&mut self, weight: HostMatrix) -> Result<()> {
+    fn insert(&mut self, expert: usize, weight: HostMatrix) -> Result<()> {
         let matrix = self.backend.pack(weight)?;
-        if let Some(first) = self.matrices.first()
+        if let Some(first) = self.matrices.values().next()
             && (first.rows() != matrix.rows() || first.columns() != matrix.columns())
         {
             return Err(Error::Torch("a layer's experts differ in shape".to_owned()));
         }
-        self.matrices.push(matrix);
+        self.matrices.insert(expert, matrix);
         Ok(())
+    }
+
+    fn remove(&mut self, expert: usize) {
+        self.matrices.remove(&expert);
+    }
+
+    fn streamable(&self, expert: usize) -> Option<&dyn Streamable> {
+        Some(self.matrix(expert).ok()?)
     }
 
     fn multiply(
@@ -107,7 +124,7 @@ impl ExpertMatrices for CpuExperts {
         groups: &[ExpertRows],
         biases: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let first = &*self.matrices[0];
+        let first = self.matrix(groups.first().map_or(0, |group| group.expert))?;
         let outputs = first.rows();
         let (all, result) = Operands::new(first, x)?;
         if !ExpertRows::cover(groups, all.tokens) {
@@ -123,8 +140,9 @@ impl ExpertMatrices for CpuExperts {
                 out: Buffer(all.out.at(rows.start * outputs)),
                 tokens: rows.len(),
             };
+            let matrix = self.matrix(*expert)?;
             // SAFETY: each group has rows of its own, within the operands that were checked.
-            tasks.push(unsafe { self.matrices[*expert].prepare(operands) });
+            tasks.push(unsafe { matrix.prepare(operands) });
         }
         let panels_each = outputs.div_ceil(LANES);
         share_out(tasks.len() * panels_each, |panels| {
@@ -134,7 +152,13 @@ impl ExpertMatrices for CpuExperts {
         });
 
         if let Some(biases) = biases {
-            let biases = Buffer::<f32>::of(biases, &[self.matrices.len(), outputs])?;
+            let num_experts = groups
+                .iter()
+                .map(|group| group.expert + 1)
+                .max()
+                .unwrap_or(0);
+            let needed = biases.f_narrow(0, 0, num_experts as i64)?;
+            let biases = Buffer::<f32>::of(&needed, &[num_experts, outputs])?;
             // SAFETY: each row of the output is written by one task, and the biases are only read.
             for_rows(all.tokens, |row| unsafe {
                 let group = &groups[groups.partition_point(|group| group.rows.end <= row)];

@@ -20,14 +20,6 @@ use super::{
 use crate::weights::{Columns, rotate};
 
 impl PanelMatrix for QuantizedMatrix {
-    fn rows(&self) -> usize {
-        self.rows
-    }
-
-    fn columns(&self) -> usize {
-        self.columns
-    }
-
     unsafe fn prepare(&self, operands: Operands) -> PanelTask<'_> {
         #[cfg(target_arch = "x86_64")]
         if self.is_coarse && super::bytes::takes(self) {

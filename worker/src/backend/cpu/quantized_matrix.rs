@@ -14,7 +14,9 @@ use super::{
 };
 use crate::{
     Result,
-    weights::{Columns, Quantized},
+    backend::Streamable,
+    threads,
+    weights::{Columns, HostMatrix, Quantized},
 };
 
 /// A word of codes for each row of a panel.
@@ -140,6 +142,50 @@ impl QuantizedMatrix {
             let code = (word >> shift(at % bits.per_word())) & u32::from(bits.largest_code());
             (code as f32 + negated_zeros[lane].to_f32()) * scales[lane].to_f32()
         })
+    }
+}
+
+impl Streamable for QuantizedMatrix {
+    fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn columns(&self) -> usize {
+        self.columns
+    }
+
+    fn unpack(&self, rows: Range<usize>, take: &dyn Fn(HostMatrix) -> Result<()>) -> Result<()> {
+        let mut weight = Quantized::new(self.scheme, self.columns, self.arrangement.clone());
+        weight.rows = rows.len();
+        weight.codes = vec![0; rows.len() * self.row_words * 4];
+        let bits = self.scheme.bits;
+        let lines = &self.lines[rows.start / LANES * self.row_words..];
+        let panels = lines.chunks(self.row_words);
+        let codes = weight.codes.chunks_mut(LANES * self.row_words * 4);
+        threads::for_each(panels.zip(codes), |(lines, codes)| {
+            for (lane, row) in codes.chunks_mut(lines.len() * 4).enumerate() {
+                for (bytes, line) in row.as_chunks_mut().0.iter_mut().zip(lines) {
+                    *bytes = codes_in_order(bits, line.0[lane]);
+                }
+            }
+        });
+        for row in rows {
+            for [negated_zeros, scales] in &self.levels[row / LANES * self.groups..][..self.groups]
+            {
+                weight.zeros.push(-negated_zeros[row % LANES]);
+                weight.scales.push(scales[row % LANES]);
+            }
+        }
+        take(HostMatrix::Quantized(weight))
+    }
+}
+
+/// A line's word, as [`Quantized`] has its codes.
+fn codes_in_order(bits: Bits, word: u32) -> [u8; 4] {
+    let in_place = |place| (word >> shift(place) & 15) << (28 - 4 * place);
+    match bits {
+        Bits::Eight => word.to_le_bytes(),
+        Bits::Four => (0..8).map(in_place).sum::<u32>().to_be_bytes(),
     }
 }
 

@@ -1,34 +1,49 @@
-//! One projection of each of a layer's experts, and the table through which kernels find them.
+//! One projection of a layer's experts, and the table through which kernels find them.
+
+use std::collections::BTreeMap;
 
 use plimsoll_kernels::{Matrix, Ptr, routing::Expert};
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::{KernelMatrix, address_of};
-use crate::Result;
+use crate::{Result, backend::missing_expert};
 
 pub struct KernelExperts {
-    /// The matrices have one shape and one encoding, and there is at least one.
-    matrices: Vec<KernelMatrix>,
+    /// The matrices have one shape and one encoding.
+    matrices: BTreeMap<usize, KernelMatrix>,
+    /// It has an entry for each of the layer's experts. No token may be routed to one that is not
+    /// among `matrices`.
     table: Tensor,
 }
 
 impl KernelExperts {
-    pub fn new(matrices: Vec<KernelMatrix>, device: Device) -> Result<Self> {
-        let entry = |matrix: &KernelMatrix| Expert {
+    pub fn new(num_experts: usize, device: Device) -> Result<Self> {
+        let shape = [num_experts as i64, size_of::<Expert>() as i64];
+        Ok(Self {
+            matrices: BTreeMap::new(),
+            table: Tensor::f_empty(shape, (Kind::Uint8, device))?,
+        })
+    }
+
+    pub fn insert(&mut self, expert: usize, matrix: KernelMatrix) -> Result<()> {
+        let entry = Expert {
             matrix: matrix.matrix,
             arrangement: matrix.arrangement,
         };
-        let words: Vec<u64> = matrices
-            .iter()
-            .flat_map(|matrix| entry(matrix).to_words())
-            .collect();
-        let table =
-            Tensor::f_from_slice::<u8>(bytemuck::cast_slice(&words))?.f_to_device(device)?;
-        Ok(Self { matrices, table })
+        let bytes = Tensor::f_from_slice::<u8>(bytemuck::cast_slice(&entry.to_words()))?;
+        self.table.f_get(expert as i64)?.f_copy_(&bytes)?;
+        self.matrices.insert(expert, matrix);
+        Ok(())
     }
 
-    pub fn first(&self) -> Matrix {
-        self.matrices[0].matrix
+    pub fn remove(&mut self, expert: usize) {
+        self.matrices.remove(&expert);
+    }
+
+    /// Any one matrix, for the shape and the encoding of them all.
+    pub fn first(&self) -> Result<Matrix> {
+        let first = self.matrices.values().next();
+        Ok(first.ok_or_else(|| missing_expert(0))?.matrix)
     }
 
     pub fn table(&self) -> Ptr<Expert> {

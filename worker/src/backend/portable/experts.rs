@@ -1,17 +1,19 @@
 //! A grouped matmul as a loop over the experts that have rows.
 
+use std::collections::BTreeMap;
+
 use tch::Tensor;
 
 use super::{Portable, rows_of};
 use crate::{
     Result,
-    backend::{Backend, ExpertMatrices, ExpertRows, Matrix, matmul_output},
+    backend::{Backend, ExpertMatrices, ExpertRows, Matrix, matmul_output, missing_expert},
     weights::HostMatrix,
 };
 
 pub struct ExpertLoop {
     backend: Portable,
-    matrices: Vec<Box<dyn Matrix>>,
+    matrices: BTreeMap<usize, Box<dyn Matrix>>,
     outputs: usize,
 }
 
@@ -19,17 +21,21 @@ impl ExpertLoop {
     pub fn new(backend: Portable) -> Self {
         Self {
             backend,
-            matrices: Vec::new(),
+            matrices: BTreeMap::new(),
             outputs: 0,
         }
     }
 }
 
 impl ExpertMatrices for ExpertLoop {
-    fn push(&mut self, weight: HostMatrix) -> Result<()> {
+    fn insert(&mut self, expert: usize, weight: HostMatrix) -> Result<()> {
         self.outputs = weight.rows();
-        self.matrices.push(self.backend.matrix(weight)?);
+        self.matrices.insert(expert, self.backend.matrix(weight)?);
         Ok(())
+    }
+
+    fn remove(&mut self, expert: usize) {
+        self.matrices.remove(&expert);
     }
 
     fn multiply(
@@ -41,7 +47,11 @@ impl ExpertMatrices for ExpertLoop {
         let out = matmul_output(x, self.outputs as i64)?;
         for ExpertRows { expert, rows } in groups {
             let mut own = rows_of(&out, rows)?;
-            own.f_copy_(&self.matrices[*expert].multiply(&rows_of(x, rows)?)?)?;
+            let matrix = self
+                .matrices
+                .get(expert)
+                .ok_or_else(|| missing_expert(*expert))?;
+            own.f_copy_(&matrix.multiply(&rows_of(x, rows)?)?)?;
             if let Some(biases) = biases {
                 let _ = own.f_add_(&biases.f_get(*expert as i64)?)?;
             }

@@ -152,7 +152,7 @@ pub fn block_experts(
     let mut groups = Vec::new();
     let mut end = 0;
     for (expert, &count) in tokens.iter().enumerate() {
-        inputs.with_blocks(layout, |matrix| matrices.push(matrix))?;
+        inputs.with_blocks(layout, |matrix| matrices.insert(expert, matrix))?;
         if count > 0 {
             let rows = end..end + count;
             groups.push(ExpertRows { expert, rows });

@@ -1,18 +1,21 @@
-//! The kernels of a mixture of experts. The host never learns how tokens are routed, so the same
-//! seven launches serve every step.
+//! The kernels of a mixture of experts. While the GPU has all of a layer's experts, the host never
+//! learns how tokens are routed, so the same seven launches serve every step.
 
 use plimsoll_kernels::{
     Ptr,
-    ops::{Activate, ExpertMatmul, Formula, Route, SortRoutes, SumExperts},
+    ops::{self as kernels, Activate, ExpertMatmul, Formula, SortRoutes, SumExperts},
     routing::{Routing, RoutingShape},
+    step::NONE,
 };
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::{Fused, weight_or_null, width_of};
 use crate::{
     Error, Result,
     backend::cuda::{address_of, address_or_null},
-    model::feed_forward::{ExpertLinear, ExpertWeights, Experts, Router},
+    model::experts::{
+        ExpertLinear, ExpertSet, ExpertWeights, Mixture, MixtureInput, Route, Router,
+    },
 };
 
 /// What a grouped matmul's input is made from.
@@ -26,19 +29,26 @@ enum Source {
 impl Fused<'_> {
     pub(super) fn fused_moe(
         &self,
-        experts: &Experts,
-        x: &Tensor,
-        router_logits: &Tensor,
-        shared_output: Option<&Tensor>,
+        mixture: &Mixture,
+        experts: &ExpertSet,
+        input: MixtureInput,
     ) -> Result<Tensor> {
-        let routing = self.route(&experts.router, router_logits)?;
-        let gate_up = self.project(
-            &experts.gate_up_proj,
+        let MixtureInput {
+            x,
+            router_logits,
+            shared_output,
+        } = input;
+        let router = &mixture.router;
+        let routing = self.routing(router)?;
+        self.launch(kernels::Route {
             routing,
-            Source::Tokens(address_of(x)),
-        )?;
-        let activated = Source::RoutedRows(gate_up, experts.activation.into());
-        let routed = self.project(&experts.down_proj, routing, activated)?;
+            rows: self.rows(0)?,
+            logits: address_of(router_logits),
+            expert_scales: address_or_null(router.per_expert_scale.as_ref()),
+            logit_stride: width_of(router_logits)? as u32,
+            normalizes: router.norm_topk_prob.into(),
+        })?;
+        let routed = self.routed_rows(experts, routing, x)?;
 
         let width = width_of(x)?;
         let out = self
@@ -46,8 +56,8 @@ impl Fused<'_> {
             .workspace
             .output
             .matrix(self.step.shape.tokens, width)?;
-        let shared = experts.shared.as_ref();
-        let routed_norm = experts.routed_norm.as_ref();
+        let shared = mixture.shared.as_ref();
+        let routed_norm = mixture.routed_norm.as_ref();
         let shared_norm = shared.and_then(|shared| shared.output_norm.as_ref());
         self.launch(SumExperts {
             routing,
@@ -56,7 +66,7 @@ impl Fused<'_> {
             routed_norm: weight_or_null(routed_norm),
             shared_norm: weight_or_null(shared_norm),
             gate_logits: if shared.is_some_and(|shared| shared.is_gated) {
-                address_of(router_logits).at(experts.router.num_experts)
+                address_of(router_logits).at(router.num_experts)
             } else {
                 Ptr::NULL
             },
@@ -70,23 +80,56 @@ impl Fused<'_> {
         Ok(out)
     }
 
-    fn route(&self, router: &Router, logits: &Tensor) -> Result<Routing> {
+    pub(super) fn fused_sum_routes(
+        &self,
+        router: &Router,
+        experts: &ExpertSet,
+        x: &Tensor,
+        routes: &[Route],
+    ) -> Result<Tensor> {
+        let choices = choices(routes, self.step.shape.tokens, router.top_k);
+        let words = Tensor::f_from_slice::<i32>(bytemuck::cast_slice(&choices))?;
+        self.step.workspace.routing.fill(&words.f_view([1, -1])?)?;
+        let routing = self.routing(router)?;
+        let routed = self.routed_rows(experts, routing, x)?;
+
+        // The shared expert's output may lie in the workspace's buffer.
+        let out = x.f_empty_like()?;
+        self.launch(SumExperts {
+            routing,
+            routed,
+            shared: Ptr::NULL,
+            routed_norm: Ptr::NULL,
+            shared_norm: Ptr::NULL,
+            gate_logits: Ptr::NULL,
+            out: address_of(&out),
+            width: width_of(x)? as u32,
+            gate_stride: 0,
+            eps: 0.0,
+        })?;
+        Ok(out.f_to_kind(Kind::Float)?)
+    }
+
+    /// The step's records in their buffer, which starts with the choices.
+    fn routing(&self, router: &Router) -> Result<Routing> {
         let shape = RoutingShape {
             tokens: self.step.shape.tokens,
             top_k: router.top_k,
             experts: router.num_experts,
         };
-        let routing = shape.in_buffer(self.step.workspace.routing.array(shape.words())?);
-        self.launch(Route {
-            routing,
-            rows: self.rows(0)?,
-            logits: address_of(logits),
-            expert_scales: address_or_null(router.per_expert_scale.as_ref()),
-            logit_stride: width_of(logits)? as u32,
-            normalizes: router.norm_topk_prob.into(),
-        })?;
+        Ok(shape.in_buffer(self.step.workspace.routing.array(shape.words())?))
+    }
+
+    /// From the tokens' choices to the output of the expert of each.
+    fn routed_rows(&self, experts: &ExpertSet, routing: Routing, x: &Tensor) -> Result<Ptr<u16>> {
         self.launch(SortRoutes(routing))?;
-        Ok(routing)
+        let gate_up = self.project(
+            &experts.gate_up_proj,
+            routing,
+            Source::Tokens(address_of(x)),
+        )?;
+        let activated = Source::RoutedRows(gate_up, experts.activation.into());
+        self.project(&experts.down_proj, routing, activated)
     }
 
     /// Arranges each routed row for its own expert's matrix, and multiplies by that.
@@ -98,7 +141,7 @@ impl Fused<'_> {
         };
         let workspace = self.step.workspace;
         let rows = routing.routed_rows();
-        let first = matrices.first();
+        let first = matrices.first()?;
         let width = first.columns as usize;
         let input = workspace.routed_input.array(rows * width)?;
         let out = workspace.routed_output.array(rows * first.rows as usize)?;
@@ -125,4 +168,16 @@ impl Fused<'_> {
         })?;
         Ok(out)
     }
+}
+
+/// The words of each token's `top_k` [choices](plimsoll_kernels::routing::Choice). The kernels skip
+/// those that no route fills.
+fn choices(routes: &[Route], tokens: usize, top_k: usize) -> Vec<[u32; 3]> {
+    let mut choices = vec![[NONE, 0, 0]; tokens * top_k];
+    for own in routes.chunk_by(|one, next| one.token == next.token) {
+        for (choice, route) in choices[own[0].token * top_k..].iter_mut().zip(own) {
+            *choice = [route.expert as u32, route.weight.to_bits(), 0];
+        }
+    }
+    choices
 }

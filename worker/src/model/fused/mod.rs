@@ -21,7 +21,7 @@ use plimsoll_plan::{CacheSlot, Target};
 use tch::Tensor;
 
 use super::{
-    feed_forward::{ExpertWeights, Experts},
+    experts::{ExpertSet, ExpertWeights, Mixture, MixtureInput, Route, Router},
     mixers::{GatedDeltaNet, SelfAttention},
     ops::{Input, Ops, Residual, Update},
     parts::{AddedTable, Linear, Norm},
@@ -207,21 +207,23 @@ impl Ops for Fused<'_> {
         Ok(input)
     }
 
-    fn moe(
+    fn moe(&self, mixture: &Mixture, experts: &ExpertSet, input: MixtureInput) -> Result<Tensor> {
+        match experts.gate_up_proj.weights {
+            ExpertWeights::ForKernels(_) => self.fused_moe(mixture, experts, input),
+            ExpertWeights::ForBackend(_) => self.portable()?.moe(mixture, experts, input),
+        }
+    }
+
+    fn sum_routes(
         &self,
-        experts: &Experts,
+        router: &Router,
+        experts: &ExpertSet,
         x: &Tensor,
-        router_logits: &Tensor,
-        shared_output: Option<&Tensor>,
+        routes: &[Route],
     ) -> Result<Tensor> {
         match experts.gate_up_proj.weights {
-            ExpertWeights::ForKernels(_) => {
-                self.fused_moe(experts, x, router_logits, shared_output)
-            }
-            ExpertWeights::ForBackend(_) => {
-                self.portable()?
-                    .moe(experts, x, router_logits, shared_output)
-            }
+            ExpertWeights::ForKernels(_) => self.fused_sum_routes(router, experts, x, routes),
+            ExpertWeights::ForBackend(_) => self.portable()?.sum_routes(router, experts, x, routes),
         }
     }
 

@@ -2,7 +2,6 @@
 //!
 //! `plimsoll_plan` counts the tensors that are made here, so a change here may need one there.
 
-mod experts;
 mod mixers;
 
 use std::rc::Rc;
@@ -13,7 +12,7 @@ use plimsoll_plan::CacheSlot;
 use tch::{Kind, Tensor};
 
 use super::{
-    feed_forward::Experts,
+    experts::{ExpertSet, Mixture, MixtureInput, Route, Router, SortedRoutes, zeros_like},
     mixers::{GatedDeltaNet, SelfAttention},
     ops::{Input, Ops, Residual, Update},
     parts::{AddedTable, Linear, Norm},
@@ -145,14 +144,29 @@ impl Ops for Stepwise<'_> {
         Ok(Input::plain(activated))
     }
 
-    fn moe(
+    fn moe(&self, mixture: &Mixture, experts: &ExpertSet, input: MixtureInput) -> Result<Tensor> {
+        let routes = mixture.router.choose(input.router_logits)?;
+        let sorted = SortedRoutes::new(&routes);
+        let routed = experts.forward(input.x, &sorted)?;
+        let weights: Vec<f32> = routes.iter().map(|route| route.weight).collect();
+        let top_k = mixture.router.top_k;
+        let sum = self
+            .rowwise
+            .weighted_sums(&routed, &sorted.routed_rows, &weights, top_k)?;
+        mixture.finish(sum, input)
+    }
+
+    fn sum_routes(
         &self,
-        experts: &Experts,
+        _: &Router,
+        experts: &ExpertSet,
         x: &Tensor,
-        router_logits: &Tensor,
-        shared_output: Option<&Tensor>,
+        routes: &[Route],
     ) -> Result<Tensor> {
-        experts::moe(&*self.rowwise, experts, x, router_logits, shared_output)
+        let sum = zeros_like(x)?;
+        let sorted = SortedRoutes::new(routes);
+        sorted.add_to(&sum, || experts.forward(x, &sorted))?;
+        Ok(sum)
     }
 
     fn soft_cap(&self, logits: &Tensor, cap: f32) -> Result<()> {
