@@ -2,12 +2,14 @@
 # make build          leave plimsoll and plimsoll-worker in target/release
 # make install        install both, with libtorch, into PREFIX; install-scheduler leaves out the worker
 # make dist           pack the same into an archive that runs from any folder
+# make wheel          pack both into a Python wheel that depends on the pinned torch
 # make card-kit       pack checks of a physical GPU into an archive for a host that has only PyTorch
 # make test           test the programs, with a seeded sample of each exhaustive test
 # make test-full      run test and test-cuda with every case of the exhaustive tests
 # make test-cuda      test the CUDA path with no card, on the real libtorch over a driver that executes nothing
 # make test-deploy    test the chart, the alerts, the dashboard, the status page and the packages
 # make test-cargo     install the last commit with cargo, as the docs say, and serve with it
+# make test-wheel     install the wheel and its torch with pip in a new environment, and serve with it
 # make test-released  build the released commit, and run its scheduler and its worker with ours
 # make soak           run the soak test at full length
 # make chaos          run 1,000 streams through 50 worker faults
@@ -34,6 +36,7 @@ FLAVOUR := $(if $(filter-out 0 no false off,$(CUDA)),cuda,cpu)
 # Not every shell expands a ~ after an =.
 home = $(if $(filter ~/%,$(firstword $(1))),$(subst ~/,$(HOME)/,$(1)),$(1))
 
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TORCH_VERSION := 2.15.0
 # Outside the checkout and at a fixed path, because moving libtorch rebuilds its bindings.
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/plimsoll
@@ -64,8 +67,8 @@ NULL_CARD_SOURCES := worker/tests/null_card/library
 NULL_CARD_OBJECTS := $(patsubst $(NULL_CARD_SOURCES)/%.cpp,$(TARGET)/null-card/%.o,$(wildcard $(NULL_CARD_SOURCES)/*.cpp))
 CUDA_HEADERS := $(CACHE)/cuda-headers-$(TORCH_VERSION)
 
-.PHONY: build serve install install-scheduler dist card-kit baseline clippy references
-.PHONY: test test-full test-cuda test-deploy test-cargo test-released soak chaos fuzz benches small-card image-card
+.PHONY: build serve install install-scheduler dist wheel card-kit baseline clippy references
+.PHONY: test test-full test-cuda test-deploy test-cargo test-wheel test-released soak chaos fuzz benches small-card image-card
 .PHONY: experts-card real-models clients nextest libtorch libtorch-cuda cuda-headers llama-cpp
 
 build: libtorch
@@ -80,12 +83,15 @@ install: build
 install-scheduler: build
 	scripts/install scheduler "$(TARGET)/release" "$(DESTDIR)$(call home,$(PREFIX))"
 
-dist: NAME = plimsoll-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-linux-$(shell uname -m)-$(FLAVOUR)
+dist: NAME = plimsoll-$(VERSION)-linux-$(shell uname -m)-$(FLAVOUR)
 dist: build
 	rm -rf "$(DIST)/$(NAME)"
 	scripts/install $(FLAVOUR) "$(TARGET)/release" "$(DIST)/$(NAME)" "$(LIBTORCH)"
 	cp -R README.md docs "$(DIST)/$(NAME)/share/doc/plimsoll"
 	cd "$(DIST)" && tar --owner=0 --group=0 --remove-files -I 'gzip --fast' -cf "$(NAME).tar.gz" "$(NAME)"
+
+wheel: build
+	scripts/build_wheel.py "$(TARGET)/release" "$(DIST)" $(VERSION) $(TORCH_VERSION)
 
 card-kit:
 	scripts/card-kit "$(CACHE)/card-kit" "$(DIST)/plimsoll-card-kit.tar.xz"
@@ -121,6 +127,9 @@ test-deploy: build clients
 
 test-cargo: clients
 	$(PYTEST) tests/deploy/slow_cargo_install.py
+
+test-wheel: build clients
+	$(PYTEST) tests/deploy/slow_pip_install.py
 
 test-released: build clients
 	scripts/build-released $(RELEASED_COMMIT) "$(RELEASED_BUILD)" "$(TARGET)"
@@ -167,7 +176,7 @@ llama-cpp:
 references: llama-cpp
 	python3 -m venv "$(CACHE)/references"
 	"$(CACHE)/references/bin/pip" install --quiet torch==$(TORCH_VERSION) transformers==5.27.1 \
-		sentence-transformers==6.3.0 torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2 \
+		sentence-transformers==6.3.0 peft==0.22.0 torchvision==0.29.2 accelerate==1.16.0 datasets==5.2.0 requests==2.34.2 \
 		loguru omegaconf psutil pulp pydantic rich scipy sentencepiece
 	"$(CACHE)/references/bin/pip" install --quiet --no-deps -r tests/references/requirements.txt
 	"$(CACHE)/references/bin/python" tests/references/make_tiny.py
@@ -183,6 +192,7 @@ references: llama-cpp
 	"$(CACHE)/references/bin/python" tests/references/make_smolvlm.py
 	"$(CACHE)/references/bin/python" tests/references/make_real_models.py
 	"$(CACHE)/references/bin/python" tests/references/make_pooling.py
+	"$(CACHE)/references/bin/python" tests/references/make_lora.py
 
 # The Python packages with which the tests drive a server.
 clients:

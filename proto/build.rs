@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Wait",
         "RefusalCount",
         "WorkerStatus",
+        "WorkerModel",
         "Memory",
     ] {
         generator = generator.type_attribute(

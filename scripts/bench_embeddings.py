@@ -86,10 +86,10 @@ def main() -> None:
     arguments = parser.parse_args()
     texts = mixed_texts(1000)
 
-    with serve(arguments.plimsoll, EMBEDDER, "main", "cpu") as address:
+    with serve(arguments.plimsoll, EMBEDDER, "--dtype=f32", "--device=cpu") as address:
         encode = partial(SentenceTransformer(EMBEDDER, device="cpu").encode, texts)
         compare(EMBEDDER, partial(embed, address, texts), encode, arguments.rounds)
-    with serve(arguments.plimsoll, RERANKER, "main", "cpu") as address:
+    with serve(arguments.plimsoll, RERANKER, "--dtype=f32", "--device=cpu") as address:
         pairs = [(QUERY, text) for text in texts]
         predict = partial(CrossEncoder(RERANKER, device="cpu").predict, pairs)
         compare(RERANKER, partial(rerank, address, texts), predict, arguments.rounds)

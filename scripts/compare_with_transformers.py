@@ -51,9 +51,8 @@ def wait_for_address(process: subprocess.Popen[bytes], log: Path) -> str:
 
 
 @contextmanager
-def serve(plimsoll: Path, model: str, revision: str, device: str) -> Iterator[str]:
-    command = [str(plimsoll), "serve", "--model", model, "--revision", revision]
-    command += ["--dtype", "f32", "--device", device]
+def serve(plimsoll: Path, model: str, *flags: str) -> Iterator[str]:
+    command = [str(plimsoll), "serve", "--model", model, *flags]
     command += ["--grpc-addr", "127.0.0.1:0", "--http-addr", "127.0.0.1:0"]
     # The caller's own settings, such as PLIMSOLL_QUANTIZE, would change the answers.
     environment = {
@@ -129,7 +128,8 @@ def check_case(address: str, case: Json) -> bool:
 def check_model(plimsoll: Path, device: str, cases: list[Json]) -> bool:
     model = cases[0]["model"]
     try:
-        with serve(plimsoll, model, cases[0]["revision"], device) as address:
+        flags = ["--revision", cases[0]["revision"], "--dtype", "f32", "--device", device]
+        with serve(plimsoll, model, *flags) as address:
             results = [check_case(address, case) for case in cases]
     except (ComparisonError, OSError) as problem:
         print(f"FAILED {model}: {problem}", flush=True)

@@ -29,7 +29,13 @@ def example(pattern, addresses):
 
 def output_of(*command):
     return subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True, timeout=300
+        command,
+        cwd=ROOT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=300,
     ).stdout
 
 

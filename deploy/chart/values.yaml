@@ -15,6 +15,9 @@ models:
   - name: smollm2
     # A hub id, or a folder under /cache.
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    # More models for the same pods and the same card, each with the keys of a table of --models:
+    # alongside:
+    #   - { name: embed, model: sentence-transformers/all-MiniLM-L6-v2 }
 
 worker:
   replicas: 1

@@ -52,6 +52,8 @@ pub enum Failure {
     InvalidApiKey,
     #[error("model {asked:?} is not served here; ask for one of {served:?}")]
     ModelNotFound { asked: String, served: Vec<String> },
+    #[error("model {model:?} cannot be loaded: {problem}")]
+    ModelUnavailable { model: String, problem: String },
     #[error("this model has no chat template; send `prompt` instead of `messages`")]
     NoChatTemplate,
     #[error("the queue is full with {max_queue} requests; retry shortly, or raise --max-queue")]
@@ -79,13 +81,15 @@ pub enum Failure {
     UploadStalled(Duration),
     #[error(
         "another process has held the device's memory for all of --stall-timeout: the request \
-         needs {} bytes of KV cache and {} are left; retry later, or free the device",
+         needs {} more bytes of it, and {} are left; retry later, or free the device",
         .0.needed_bytes,
         .0.available_bytes
     )]
     OutOfMemory(Shortfall),
     #[error("no worker is ready; `plimsoll status` says why")]
     NoWorker,
+    #[error("no worker is ready for model {0:?}; `plimsoll status` says why")]
+    NoWorkerFor(String),
     #[error("the server is stopping; send the request again, to another")]
     Draining,
     /// A client sees this only once the request's replays are used up.
@@ -106,7 +110,7 @@ pub enum Failure {
     Internal(String),
 }
 
-/// The KV cache that a request needs, and the most that any worker has for it.
+/// The memory that a request needs beyond what its worker holds, and the most that any worker has for it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Shortfall {
     pub needed_bytes: u64,
@@ -149,6 +153,15 @@ impl Failure {
             *image_tokens = tokens;
         }
         self
+    }
+
+    /// Names the model that has no worker.
+    #[must_use]
+    pub fn with_model(self, name: &str) -> Self {
+        match self {
+            Self::NoWorker => Self::NoWorkerFor(name.to_owned()),
+            other => other,
+        }
     }
 
     /// Marks a prompt's length as only a lower bound.
@@ -223,6 +236,13 @@ impl Failure {
         if let Some(violation) = violation {
             known.push(Self::image(violation.field, violation.description));
         }
+        if let Some((model, problem)) = info.metadata.get("model").zip(info.metadata.get("problem"))
+        {
+            known.push(Self::ModelUnavailable {
+                model: model.clone(),
+                problem: problem.clone(),
+            });
+        }
         let failure = known
             .into_iter()
             .find(|failure| failure.reason() == info.reason);
@@ -240,6 +260,7 @@ impl Failure {
             Self::ConstraintTooComplex => (Code::InvalidArgument, "CONSTRAINT_TOO_COMPLEX"),
             Self::InvalidApiKey => (Code::Unauthenticated, "INVALID_API_KEY"),
             Self::ModelNotFound { .. } => (Code::NotFound, "MODEL_NOT_FOUND"),
+            Self::ModelUnavailable { .. } => (Code::Internal, "MODEL_UNAVAILABLE"),
             Self::NoChatTemplate => (Code::FailedPrecondition, "NO_CHAT_TEMPLATE"),
             Self::QueueFull { .. } => (Code::ResourceExhausted, "QUEUE_FULL"),
             Self::RateLimited { .. } => (Code::ResourceExhausted, "RATE_LIMITED"),
@@ -247,7 +268,7 @@ impl Failure {
             Self::RequestTooLarge(_) => (Code::OutOfRange, "REQUEST_TOO_LARGE"),
             Self::UploadStalled(_) => (Code::DeadlineExceeded, "REQUEST_TIMEOUT"),
             Self::OutOfMemory(_) => (Code::ResourceExhausted, "OUT_OF_MEMORY"),
-            Self::NoWorker => (Code::Unavailable, "NO_WORKER"),
+            Self::NoWorker | Self::NoWorkerFor(_) => (Code::Unavailable, "NO_WORKER"),
             Self::Draining => (Code::Unavailable, "DRAINING"),
             // Clients and proxies retry UNAVAILABLE by themselves, which would kill more workers.
             Self::WorkerLost(_) => (Code::Aborted, "WORKER_LOST"),
@@ -296,6 +317,9 @@ impl Failure {
                 tokens_per_minute, ..
             } => {
                 vec![("tokens_per_minute", tokens_per_minute.to_string())]
+            }
+            Self::ModelUnavailable { model, problem } => {
+                vec![("model", clip(model)), ("problem", clip(problem))]
             }
             Self::QueueFull { max_queue } => vec![("max_queue", max_queue.to_string())],
             Self::TooManyBytes { limit } => vec![("max_bytes_in_flight", limit.to_string())],

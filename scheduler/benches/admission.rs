@@ -92,6 +92,7 @@ impl World {
             spare_image_bytes: Bytes(0),
             usable_pages: PAGES,
             leases: held.iter().map(|(lease, _)| *lease).collect(),
+            ..Report::default()
         }
     }
 

@@ -7,7 +7,7 @@ use plimsoll::cli::Cli;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let logs = cli.logs;
+    let logs = cli.logs();
     logs.start();
     plimsoll_telemetry::exit_code(cli.run(), logs)
 }

@@ -1,6 +1,14 @@
 //! Binds the ports, serves, and drains on a signal.
 
-use std::{fs, net::SocketAddr, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{
+    fs,
+    net::{Ipv6Addr, SocketAddr},
+    num::ParseIntError,
+    path::PathBuf,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::HeaderValue;
@@ -17,8 +25,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access::Access, api, fleet::Fleet, in_flight::keep_heap_trimmed, metrics, request::ChatOptions,
-    scheduler::Scheduler, stream::StreamLimits,
+    access::Access,
+    api,
+    fleet::Fleet,
+    in_flight::keep_heap_trimmed,
+    metrics,
+    request::ChatOptions,
+    scheduler::{Scheduler, keep_logging_bottlenecks},
+    stream::StreamLimits,
 };
 
 /// The last part of `--drain-timeout` is kept for the last errors to reach clients, and for workers
@@ -42,6 +56,14 @@ pub struct ServerOptions {
         default_value = "127.0.0.1:8000"
     )]
     http_addr: String,
+
+    /// The host of --http-addr
+    #[arg(long, env = "PLIMSOLL_HOST")]
+    host: Option<String>,
+
+    /// The port of --http-addr
+    #[arg(long, env = "PLIMSOLL_PORT", value_parser = port_number)]
+    port: Option<PortNumber>,
 
     /// The most requests of one tenant that may wait for a worker; more are refused
     #[arg(
@@ -71,7 +93,7 @@ pub struct ServerOptions {
         value_name = "SIZE",
         default_value = "16MiB"
     )]
-    max_request_size: Bytes,
+    pub(crate) max_request_size: Bytes,
 
     /// The scheduler's memory for requests, their tokenizing and their unread answers; more are
     /// refused [default: 512MiB, or 8 times --max-request-size if that is more]
@@ -162,7 +184,31 @@ enum ThoughtPlace {
     Inline,
 }
 
+/// Kubernetes sets `PLIMSOLL_PORT` to a URL if there is a Service of that name, and that is no port.
+#[derive(Clone, Copy)]
+struct PortNumber(Option<u16>);
+
+fn port_number(text: &str) -> Result<PortNumber, ParseIntError> {
+    if text.starts_with("tcp://") {
+        return Ok(PortNumber(None));
+    }
+    Ok(PortNumber(Some(text.parse()?)))
+}
+
 impl ServerOptions {
+    /// `--http-addr`, with the parts that `--host` and `--port` replace.
+    fn http_addr(&self) -> String {
+        let given_port = self.port.and_then(|PortNumber(port)| port);
+        let Some((host, port)) = self.http_addr.rsplit_once(':') else {
+            return self.http_addr.clone();
+        };
+        let port = given_port.map_or(port.to_owned(), |port| port.to_string());
+        match self.host.as_deref().unwrap_or(host) {
+            host if host.parse::<Ipv6Addr>().is_ok() => format!("[{host}]:{port}"),
+            host => format!("{host}:{port}"),
+        }
+    }
+
     fn chat_options(&self) -> Result<ChatOptions> {
         let read = |path: &PathBuf| {
             let unreadable = || format!("cannot read --chat-template {}", path.display());
@@ -174,7 +220,7 @@ impl ServerOptions {
         })
     }
 
-    async fn scheduler(&self) -> Result<Scheduler> {
+    pub(crate) async fn scheduler(&self) -> Result<Scheduler> {
         let max_request = self.max_request_size;
         let default_in_flight = Bytes::mib(512).max(max_request * 8);
         let in_flight = self.max_bytes_in_flight.unwrap_or(default_in_flight);
@@ -211,7 +257,12 @@ impl ServerOptions {
         ))
     }
 
-    async fn bind(&self, address: &str, flag: &str, protocol: &'static str) -> Result<Port> {
+    pub(crate) async fn bind(
+        &self,
+        address: &str,
+        flag: &str,
+        protocol: &'static str,
+    ) -> Result<Port> {
         let port = Port::bind(address, flag, self.tls.load(protocol)?, self.connections).await?;
         if port.is_public() {
             let address = port.address;
@@ -245,12 +296,13 @@ pub async fn run(
         .bind(&options.grpc_addr, "--grpc-addr", "h2")
         .await?;
     let http = options
-        .bind(&options.http_addr, "--http-addr", "http/1.1")
+        .bind(&options.http_addr(), "--http-addr", "http/1.1")
         .await?;
     traces::start("plimsoll").map_err(|error| anyhow!("cannot send traces: {error}"))?;
     let prometheus = plimsoll_telemetry::start_metrics()?;
     metrics::describe();
     tokio::spawn(keep_heap_trimmed(scheduler.in_flight.clone()));
+    tokio::spawn(keep_logging_bottlenecks(Arc::clone(&scheduler)));
     plimsoll_net::describe_metrics();
     tracing::info!(
         "listening for gRPC on {} and for HTTP on {}",
@@ -365,7 +417,9 @@ async fn announce_readiness(scheduler: Arc<Scheduler>, grpc: SocketAddr, has_tls
         return;
     }
     let models = scheduler.fleet.catalog.models();
-    match models.first().and_then(|model| model.pooling_task()) {
+    let tasks = models.iter().map(|model| model.pooling_task());
+    // A model that generates has no pooling task, and so comes first.
+    match tasks.min().flatten() {
         Some(PoolingTask::Embed) => tracing::info!("ready; try a POST to /v1/embeddings"),
         Some(PoolingTask::Rerank) => tracing::info!("ready; try a POST to /v1/rerank"),
         _ => tracing::info!("ready; try `plimsoll chat{flag}`"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 
 import pytest
 import yaml
@@ -16,6 +17,7 @@ EVERYTHING = {
             "model": "a/b",
             "servedName": "Qwen2.5-7B",
             "autoscaling": {"enabled": True},
+            "alongside": [{"name": 'the "other"', "model": "c/d", "context": 8192}],
         },
         {
             "name": "a" * 32,
@@ -167,6 +169,17 @@ def test_each_model_has_its_own_settings_and_only_a_card_asks_for_a_gpu():
         "--quantize=int4",
     } < set(on_cpu["args"])
     assert list(of_kind("HorizontalPodAutoscaler", objects)) == ["plimsoll-worker-007"]
+
+
+def test_further_models_reach_their_pod_as_a_file():
+    worker = of_kind("Deployment", render(EVERYTHING))["plimsoll-worker-007"]
+    annotations = worker["spec"]["template"]["metadata"]["annotations"]
+    listed = tomllib.loads(annotations["plimsoll/models"])
+    assert listed == {"models": EVERYTHING["models"][0]["alongside"]}
+    assert annotations["team"] == "1"
+    [container] = pod_of(worker)["containers"]
+    assert "--models=/etc/plimsoll/models.toml" in container["args"]
+    assert {"name": "models", "mountPath": "/etc/plimsoll"} in container["volumeMounts"]
 
 
 def test_settings_can_be_taken_away():

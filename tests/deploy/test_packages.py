@@ -1,6 +1,8 @@
 """Installed programs, away from the checkout and from the libtorch that they were built with."""
 
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,8 @@ from servers import BINARY, ROOT, serving
 TINY = ROOT / "tests/models/tiny"
 
 
-def assert_serves(prefix, folder):
+def assert_serves(prefix, folder, libraries=None):
+    """The worker must take its libraries from under `libraries`, or else under `prefix`."""
     shutil.copytree(TINY, folder / "tiny")
     with serving(folder, "tiny", "--device=cpu", binary=prefix / "bin/plimsoll") as server:
         answer = server.openai.completions.create(
@@ -25,7 +28,7 @@ def assert_serves(prefix, folder):
     assert (
         answer.usage.completion_tokens == 5
         and loaded
-        and all(path.startswith(str(prefix)) for path in loaded)
+        and all(path.startswith(str(libraries or prefix)) for path in loaded)
     )
 
 
@@ -46,6 +49,28 @@ def test_the_archive_serves_wherever_it_is_unpacked_and_says_when_libtorch_is_go
     for command in [["serve", "--model", TINY], ["doctor"]]:
         with pytest.raises(Failed, match=r"cannot load libtorch.*make install"):
             run(prefix / "bin/plimsoll", *command)
+
+
+def wheel_and_environment(folder):
+    run("make", "wheel", f"DIST={folder}", "CUDA=0", cwd=ROOT)
+    [wheel] = folder.glob("*.whl")
+    run(sys.executable, "-m", "venv", folder / "venv")
+    return wheel, folder / "venv"
+
+
+def test_the_wheel_serves_from_a_new_environment_with_the_torch_that_is_there(tmp_path):
+    """`make test-wheel` has pip install torch too, which takes gigabytes."""
+    wheel, environment = wheel_and_environment(tmp_path)
+    run(environment / "bin/pip", "install", "--no-deps", "--no-index", wheel)
+    with pytest.raises(Failed, match="cannot load libtorch"):
+        run(environment / "bin/plimsoll", "serve", TINY)
+    with pytest.raises(Failed, match="requires torch"):
+        run(environment / "bin/pip", "check")
+
+    libtorch = Path(os.environ["LIBTORCH"]).resolve()
+    [packages] = environment.glob("lib/python*/site-packages")
+    (packages / "torch").symlink_to(libtorch)
+    assert_serves(environment, tmp_path, libraries=libtorch.parent)
 
 
 def test_the_scheduler_comes_without_libtorch_and_says_how_to_get_a_worker(images):

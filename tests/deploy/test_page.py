@@ -8,7 +8,8 @@ import pytest
 import scripted
 from selenium import webdriver
 from selenium.webdriver.common.by import By
-from servers import eventually, get, serving
+from selenium.webdriver.common.keys import Keys
+from servers import ROOT, eventually, free_ports, get, serving
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 
@@ -77,7 +78,7 @@ def test_it_shows_memory_and_answers_a_prompt_with_nothing_from_elsewhere(browse
         )
         assert all(name.startswith(f"http://{server.http_addr}/") for name in loaded)
         assert browser.get_log("browser") == []
-    page.shows("state", "No answer")
+    page.shows("state", "does not answer")
 
 
 def test_it_shows_a_thought_apart_from_the_answer_and_as_text(browser, tmp_path, monkeypatch):
@@ -136,3 +137,86 @@ def test_it_obeys_keys_and_shows_all_text_as_text(browser, serve_tiny, tmp_path)
             page.shows("ending", "Stopped")
             server.until(lambda status: status["requests_waiting"] == 0)
         assert browser.find_elements(By.CSS_SELECTOR, "img, b b") == []
+
+
+def test_each_part_of_the_memory_has_a_figure_and_can_be_seen(browser, serve_tiny):
+    with serve_tiny("--device=sim:64GiB") as server:
+        page = Page(browser, server)
+        for part in ["Weights 3", "KV cache 0 MiB", "Workspace and overhead 3", "Planned peak"]:
+            page.shows("workers", part)
+        width = """return document.querySelectorAll(".bar > .weights")[1].offsetWidth"""
+        assert browser.execute_script(width) >= 3
+
+
+def test_it_dims_while_the_server_is_down_and_recovers_with_keys_on_or_off(
+    browser, serve_tiny, tmp_path
+):
+    (tmp_path / "keys.toml").write_text('[trials]\nkeys = ["sk-trials"]\n')
+    port = f"--port={free_ports(1)[0]}"
+    opacity = """return Number(getComputedStyle(document.querySelector("main")).opacity)"""
+    with serve_tiny(port) as server:
+        page = Page(browser, server)
+        page.shows("state", "Ready")
+    page.shows("state", "The server does not answer, so these figures are old")
+    assert browser.execute_script(opacity) < 0.5
+    page.type("prompt", "Hello")
+    page["send"].click()
+    page.shows("ending", "The server does not answer")
+
+    with serve_tiny(port, f"--api-keys={tmp_path}/keys.toml", key="sk-trials") as server:
+        page.shows("state", "needs an API key")
+        page = Page(browser, server)
+        page.shows("state", "needs an API key")
+        assert server.status()["refusals"] == []
+    with serve_tiny(port):
+        page.shows("state", "Ready")
+        assert not page["login"].is_displayed()
+        assert browser.execute_script(opacity) == 1
+
+
+def test_a_key_press_keeps_the_focus_and_a_double_click_does_not_stop(browser, serve_tiny):
+    with serve_tiny("--context=1200") as server:
+        page = Page(browser, server)
+        page.shows("models", "tiny")
+        page.type("prompt", "Hello")
+        page.type("tokens", "5")
+        page["send"].send_keys(Keys.ENTER)
+        page.shows("ending", "cut off at Most tokens")
+        assert browser.switch_to.active_element == page["send"]
+
+        page.type("prompt", "a" * 1150)
+        page.type("tokens", "500")
+        webdriver.ActionChains(browser).double_click(page["send"]).perform()
+        page.shows("ending", "cut off because the context is full")
+
+
+def test_several_models_fit_320_pixels_without_a_broken_word(browser, serve_tiny, tmp_path):
+    table = '[[models]]\nname = "{}"\nmodel = "{}"\n'
+    embedder = table.format("embedder", ROOT / "tests/models/bert")
+    (tmp_path / "models.toml").write_text(embedder + table.format("absent", "/absent"))
+    metrics = {"width": 320, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    broken_words = """
+        const broken = [];
+        const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+        while (texts.nextNode()) {
+            for (const word of texts.currentNode.data.matchAll(/\\w+/g)) {
+                const range = new Range();
+                range.setStart(texts.currentNode, word.index);
+                range.setEnd(texts.currentNode, word.index + word[0].length);
+                if (range.getClientRects().length > 1) broken.push(word[0]);
+            }
+        }
+        return broken"""
+    with serve_tiny(f"--models={tmp_path}/models.toml") as server:
+        server.post("/v1/completions", {"model": "tiny", "prompt": "a" * 5000})
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        try:
+            page = Page(browser, server)
+            page.shows("refusals", "CONTEXT_LENGTH_EXCEEDED")
+            page.shows("workers", "embedder is loaded")
+            page.shows("workers", "absent cannot be served")
+            assert page["model"].text.split() == ["tiny"]
+            assert browser.execute_script(broken_words) == []
+            assert browser.execute_script("return document.documentElement.scrollWidth") <= 320
+        finally:
+            browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

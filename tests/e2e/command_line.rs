@@ -1,6 +1,9 @@
 //! The client commands.
 
-use std::{io::Write, process::Stdio};
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
 
 use plimsoll_proto::v1::GenerateRequest;
 use plimsoll_tests::{Server, command, tiny};
@@ -8,18 +11,25 @@ use serde_json::Value;
 
 use crate::message;
 
-/// The command's output, or its errors if it failed.
 fn run(server: &Server, words: &str, input: &str) -> Result<String, String> {
     let address = &server.grpc_addr;
-    let mut client = command(&format!("plimsoll {words} --grpc-addr {address}"));
-    let mut child = client
+    output_of(
+        &mut command(&format!("plimsoll {words} --grpc-addr {address}")),
+        input,
+    )
+}
+
+/// The command's output, or its errors if it failed.
+pub fn output_of(command: &mut Command, input: &str) -> Result<String, String> {
+    let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
     let mut stdin = child.stdin.take().unwrap();
-    stdin.write_all(input.as_bytes()).unwrap();
+    // A command that fails may leave before it has read its input.
+    let _ = stdin.write_all(input.as_bytes());
     drop(stdin);
     let output = child.wait_with_output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();

@@ -47,17 +47,20 @@ async fn experts_leave_first_and_the_whole_context_is_on_offer() {
 
     let worker = server.status().await.workers.remove(0);
     let memory = worker.memory.unwrap();
-    let layers = worker.layers;
+    let experts = worker.layers * 128;
     assert_eq!(worker.max_context_tokens, 40_960);
-    assert!((1..layers).contains(&worker.offloaded_layers), "{worker:?}");
+    assert!(
+        (1..experts).contains(&worker.offloaded_experts),
+        "{worker:?}"
+    );
     assert_eq!(worker.wholly_offloaded_layers, 0);
     assert!(memory.peak_bytes <= memory.planned_peak_bytes, "{worker:?}");
     assert_eq!(worker.oom_recoveries, 0);
     server.assert_clean().await;
     println!(
-        "{card}: the experts of {} of {layers} layers offloaded; weights {} MiB on the card and {} \
+        "{card}: {} of {experts} experts offloaded; weights {} MiB on the card and {} \
          on the host; card peak {} of {} planned",
-        worker.offloaded_layers,
+        worker.offloaded_experts,
         memory.weights_bytes / MIB,
         memory.offloaded_bytes / MIB,
         memory.peak_bytes / MIB,

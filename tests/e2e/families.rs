@@ -93,6 +93,7 @@ async fn a_hybrid_model_is_not_offered_to_a_scheduler_that_would_book_no_state()
     let client = WorkerClient::connect(format!("http://{address}")).await;
     let previous_release = DescribeRequest {
         protocol_version: 0,
+        model: 0,
     };
     let refusal = client
         .unwrap()

@@ -6,12 +6,13 @@ use clap::{Parser, Subcommand};
 use plimsoll_net::{ConnectionOptions, TlsOptions};
 use plimsoll_plan::{
     device::{DeviceChoice, WorkerDevices},
-    options::{EngineOptions, ModelOptions, duration},
+    models::{ModelEntry, ModelOptions},
+    options::{EngineOptions, duration},
 };
 use plimsoll_telemetry::LogOptions;
 use plimsoll_worker::kernel_check::CheckKernels;
 
-/// Runs one model on one device, or split over several GPUs, for Plimsoll schedulers.
+/// Runs models on one device, or one model split over several GPUs, for Plimsoll schedulers.
 /// `plimsoll serve` starts these for you.
 ///
 /// Once it is ready, it prints the address that it listens on.
@@ -59,6 +60,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     pub check: bool,
 
+    /// The models as JSON, with the paths that `plimsoll serve` has found for them
+    #[arg(long, hide = true)]
+    entry: Vec<String>,
+
     /// Die with the parent process, which has this id
     #[arg(long, hide = true, global = true)]
     pub parent: Option<i32>,
@@ -67,7 +72,7 @@ pub struct Args {
     pub logs: LogOptions,
 
     #[command(flatten)]
-    pub model: Option<ModelOptions>,
+    pub model: ModelOptions,
 
     #[command(flatten)]
     pub engine: EngineOptions,
@@ -80,6 +85,16 @@ pub struct Args {
 
     #[command(subcommand)]
     pub command: Option<Command>,
+}
+
+impl Args {
+    pub fn entries(&self) -> anyhow::Result<Vec<ModelEntry>> {
+        if self.entry.is_empty() {
+            return self.model.entries().map_err(anyhow::Error::msg);
+        }
+        let parsed = self.entry.iter().map(|json| serde_json::from_str(json));
+        Ok(parsed.collect::<Result<_, _>>()?)
+    }
 }
 
 #[derive(Subcommand)]

@@ -7,6 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::{
     Error, Result,
+    backend::AdapterRows,
     image::Tile,
     memory::{BlockTable, NeededPages, PageId, StatePages},
 };
@@ -22,6 +23,8 @@ pub struct Chunk<'a> {
     pub state: StatePages<'a>,
     /// Whether the sequence takes LongRoPE's frequencies for long sequences.
     pub has_long_rope: bool,
+    /// The index of the sequence's LoRA adapter among those of the model.
+    pub adapter: Option<usize>,
     /// The step must give the logits that follow this many of the chunk's last tokens.
     pub logit_rows: usize,
     /// The sequence's image tiles. Those that the chunk reaches are encoded.
@@ -41,6 +44,23 @@ impl<'a> Chunk<'a> {
         let pages = table.and_then(|table| table.needed_for(self.positions(), PageSize::DEFAULT));
         pages.ok_or_else(|| Error::Torch("a block table lacks a page that a step needs".to_owned()))
     }
+}
+
+/// The runs of a step's rows that have an adapter. Neighbouring chunks with the same one are one run.
+pub fn adapter_rows(chunks: &[Chunk]) -> Vec<AdapterRows> {
+    let mut runs = Vec::new();
+    let mut end = 0;
+    for alike in chunks.chunk_by(|one, next| one.adapter == next.adapter) {
+        let start = end;
+        end += alike.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        if let Some(adapter) = alike[0].adapter {
+            runs.push(AdapterRows {
+                adapter,
+                rows: start..end,
+            });
+        }
+    }
+    runs
 }
 
 /// A chunk's place in a batch.

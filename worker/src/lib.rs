@@ -1,4 +1,4 @@
-//! A Plimsoll worker: one model on one device, taking and giving token ids.
+//! A Plimsoll worker: models on one device, taking and giving token ids.
 
 pub mod backend;
 pub mod batch;
@@ -8,9 +8,11 @@ pub mod engine;
 pub mod grammar;
 pub mod image;
 pub mod kernel_check;
+pub mod load_progress;
 pub mod memory;
 pub mod process;
 pub mod service;
+pub mod start_up;
 pub mod summary;
 pub mod threads;
 pub mod weights;

@@ -4,29 +4,23 @@ mod args;
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
     process::ExitCode,
     sync::mpsc,
     time::Instant,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::Parser;
-use plimsoll_hub::Source;
-use plimsoll_model::{ModelError, headers::Headers, text::TextFiles};
 use plimsoll_net::{Port, Secret};
-use plimsoll_plan::{
-    judge_choices,
-    options::{ModelOptions, PlanOptions},
-};
 use plimsoll_telemetry::traces;
 use plimsoll_worker::{
     Error,
     device::{self, Device},
     doctor,
-    engine::{Engine, start},
+    engine::{Engine, models::Models},
     process,
     service::{Identity, Service, Timeouts},
+    start_up::{self, Failures},
     summary,
 };
 use tokio::sync::{oneshot, watch};
@@ -78,18 +72,19 @@ fn open_device(args: &Args) -> Result<Device> {
     Ok(device)
 }
 
-/// Checks that the model would fit, without its weights and without a port.
+/// Checks that the models would each fit, without their weights and without a port.
 fn check(args: &Args) -> Result<()> {
-    let model = args.model.as_ref().context("--model is required")?;
+    let entries = args.entries()?;
     let mut device = open_device(args)?;
-    let options = &args.engine.plan;
-    let mut source = Source::new(&model.model, model.revision())?;
-    let path = process::runtime()?.block_on(fetch_config(&mut source, &mut device, options))?;
-    start::check_fit(&mut device, &path, options)
+    let runtime = process::runtime()?;
+    for entry in &entries {
+        runtime.block_on(start_up::check(entry, &mut device, &args.engine.plan))?;
+    }
+    Ok(())
 }
 
 fn serve(args: &Args) -> Result<()> {
-    let model = args.model.as_ref().context("--model is required")?;
+    let entries = args.entries()?;
     let mut device = open_device(args)?;
     let _span = tracing::info_span!("worker", device = %device.name).entered();
     let runtime = process::runtime()?;
@@ -109,25 +104,51 @@ fn serve(args: &Args) -> Result<()> {
         loaded, port, secret, timeouts,
     )?);
 
-    let path = runtime.block_on(fetch(model, &mut device, &args.engine.plan))?;
-    let text = TextFiles::read(&path)?;
-    let runner = start::load(device, &path, &args.engine.plan)?;
-    summary::log(model.name(), &runner, &args.engine.plan);
+    let options = &args.engine.plan;
+    let mut failures = Failures::new(&entries);
+    let fetched = runtime.block_on(start_up::fetch_all(
+        entries,
+        &mut device,
+        options,
+        &mut failures,
+    ))?;
+    let tell = |progress: &str| {
+        tracing::info!("{progress}");
+        if args.parent.is_some() {
+            // The supervisor shows the progress in the status.
+            let _ = writeln!(io::stdout(), "progress: {}", progress.escape_debug());
+        }
+    };
+    let mut identities = Vec::new();
+    let mut engines = Vec::new();
+    for model in start_up::open_all(fetched, &mut device, options, &mut failures, tell)? {
+        summary::log(&model.name, &model.runner, &model.options);
+        identities.push(Identity::new(&model.name, model.text, &model.runner)?);
+        engines.push((
+            model.name,
+            Engine::new(model.runner, &args.engine, Instant::now())?,
+        ));
+    }
 
-    let identity = Identity::new(model.name(), text, &runner);
-    let (inbox, jobs) = mpsc::sync_channel(INBOX_SIZE);
+    let (inbox, arrivals) = mpsc::sync_channel(INBOX_SIZE);
     let (publisher, reports) = watch::channel(None);
-    let _ = service_sender.send(Service::new(identity, inbox, reports));
+    let service = Service::new(
+        identities,
+        failures.problems,
+        device.limit(),
+        inbox,
+        reports,
+    );
+    let _ = service_sender.send(service);
     writeln!(io::stdout(), "{address}")?;
 
-    let publish = |report, is_urgent| {
+    let mut publish = |report, is_urgent| {
         publisher.send_if_modified(|latest| {
             *latest = Some(report);
             is_urgent
         });
     };
-    let engine = Engine::new(runner, &args.engine, Instant::now())?;
-    match engine.run(&jobs, publish) {
+    match Models::new(engines, device, &arrivals, &mut publish)?.run() {
         Err(Error::Model(error)) => return Err(error).context("cannot load the weights again"),
         outcome => outcome.context("the device failed")?,
     }
@@ -150,33 +171,4 @@ async fn listen(args: &Args, has_secret: bool) -> Result<Port> {
         );
     }
     Ok(port)
-}
-
-/// Returns the model's folder or file. Weights that cannot fit are not downloaded.
-async fn fetch(
-    model: &ModelOptions,
-    device: &mut Device,
-    options: &PlanOptions,
-) -> Result<PathBuf> {
-    let mut source = Source::new(&model.model, model.revision())?;
-    let path = fetch_config(&mut source, device, options).await?;
-    if !Headers::are_in(&path) {
-        start::check_fit(device, &path, options)?;
-    }
-    Ok(source.fetch_all().await?)
-}
-
-/// If there are GGUF files to choose from, the error says which would fit the device.
-async fn fetch_config(
-    source: &mut Source,
-    device: &mut Device,
-    options: &PlanOptions,
-) -> Result<PathBuf> {
-    match source.fetch_config().await {
-        Err(ModelError::NoChoice(mut choices)) => {
-            judge_choices(&mut choices, device.processor, &device.memories()?, options);
-            bail!("{choices}")
-        }
-        fetched => Ok(fetched?),
-    }
 }

@@ -21,11 +21,22 @@ pub fn log(name: &str, runner: &Runner, options: &PlanOptions) {
         .quantization()
         .map(|how| format!(" as {how}"))
         .unwrap_or_default();
+    let done = if runner.is_loaded() {
+        "loaded"
+    } else {
+        "opened"
+    };
     tracing::info!(
-        "loaded {name}{packed} in {} on backend {}",
+        "{done} {name}{packed} in {} on backend {}",
         target.dtype,
         runner.backend_name()
     );
+    for adapter in &runner.adapters {
+        tracing::info!(
+            "its adapter {} is served as a model of that name",
+            adapter.name
+        );
+    }
     if let Some(bits) = model.cache_bits() {
         tracing::info!("the KV cache is quantised to int{}", bits as u32);
     }

@@ -14,6 +14,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use plimsoll_model::weight_files::names_in;
 use plimsoll_units::Bytes;
 
 /// Other users of the cache's group must be able to open a lock file.
@@ -33,6 +34,20 @@ impl Cache {
             folder: root.join(&name),
             locks: root.join(".locks").join(&name),
         }
+    }
+
+    /// The ids of the models that have a folder under `root`.
+    pub fn models_in(root: &Path) -> Vec<String> {
+        let id_of = |name: String| Some(name.strip_prefix("models--")?.replacen("--", "/", 1));
+        names_in(root).into_iter().filter_map(id_of).collect()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn locks(&self) -> &Path {
+        &self.locks
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

@@ -7,7 +7,6 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use indicatif::ProgressBar;
 use plimsoll_units::Bytes;
 use tokio::{
     fs::File,
@@ -17,7 +16,7 @@ use tokio::{
 use crate::{
     cache::Cache,
     client::{Client, RemoteFile},
-    progress::Progress,
+    progress::{Progress, Watcher},
     retry::{Failure, Retries},
 };
 
@@ -30,6 +29,7 @@ pub(crate) struct Downloader<'a> {
     pub commit: &'a str,
     pub metadata_retries: Retries,
     pub download_retries: Retries,
+    pub watcher: Option<Watcher>,
 }
 
 impl Downloader<'_> {
@@ -50,7 +50,7 @@ impl Downloader<'_> {
             .await?;
         self.check_free_space(&files)?;
 
-        let progress = &Progress::default();
+        let progress = &Progress::new(&files, self.watcher.clone());
         let downloads = stream::iter(files).map(Ok);
         downloads
             .try_for_each_concurrent(PARALLEL_DOWNLOADS, |file| async move {
@@ -104,7 +104,8 @@ impl Downloader<'_> {
         let is_in_snapshot = self.cache.snapshot(self.commit).join(&file.name).exists();
         let blob = self.cache.blob(&file.etag);
         if !is_in_snapshot && !blob.exists() {
-            self.fill_partial_blob(file, &progress.start(file)).await?;
+            progress.start(file);
+            self.fill_partial_blob(file, progress).await?;
             fs::rename(self.cache.partial_blob(&file.etag), blob).map_err(cannot_write)?;
         }
         let linked = self.cache.link(self.commit, &file.name, &file.etag);
@@ -131,7 +132,7 @@ impl Downloader<'_> {
     async fn fill_partial_blob(
         &self,
         file: &RemoteFile,
-        progress: &ProgressBar,
+        progress: &Progress,
     ) -> Result<(), String> {
         let mut retries = self.download_retries;
         let mut furthest = self.resume_offset(file);
@@ -147,7 +148,7 @@ impl Downloader<'_> {
     }
 
     /// Makes one try at getting the rest of the file into its partial blob.
-    async fn resume(&self, file: &RemoteFile, progress: &ProgressBar) -> Result<(), Failure> {
+    async fn resume(&self, file: &RemoteFile, progress: &Progress) -> Result<(), Failure> {
         let cannot_write = |error| Failure::Permanent(self.cache.cannot_write(error));
         let offset = self.resume_offset(file);
         if offset > 0 && Some(offset) == file.size {
@@ -175,7 +176,7 @@ impl Downloader<'_> {
             }
             partial.write_all(chunk).await.map_err(cannot_write)?;
             partial.flush().await.map_err(cannot_write)?;
-            progress.set_position(length);
+            progress.set_length(file, length);
         }
         if let Some(size) = file.size.filter(|&size| length < size) {
             let problem = format!("the hub sent {length} of the file's {size} bytes");

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod gguf;
+mod inventory;
 mod local;
 mod progress;
 mod retry;
@@ -12,14 +13,23 @@ mod snapshot;
 
 use std::{env, path::PathBuf};
 
-use plimsoll_model::ModelError;
+use plimsoll_model::{ModelError, lora::Adapter};
 
-pub use crate::settings::Settings;
 use crate::snapshot::{Files, Snapshot};
+pub use crate::{
+    inventory::{CachedModel, cached_models},
+    progress::Watcher,
+    settings::Settings,
+};
 
 /// Returns the model's folder or GGUF file, after downloading what is missing.
 pub async fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
     Source::new(model, revision)?.fetch_all().await
+}
+
+/// Reads a LoRA adapter from a folder or the hub. It is small, so it is always downloaded whole.
+pub async fn adapter(name: &str, source: &str) -> Result<Adapter, ModelError> {
+    Adapter::read(name, &Source::new(source, None)?.fetch_adapter().await?)
 }
 
 /// Where a model's files come from. A caller that needs the config first and the weights later
@@ -61,8 +71,8 @@ impl Source {
         if name.ends_with(".gguf") && name.split('/').count() != 2 {
             return Err(source_error(model, "there is no such file"));
         }
-        let settings = Settings::read(|name| env::var(name).ok())
-            .map_err(|problem| source_error(model, problem))?;
+        let settings =
+            Settings::from_environment().map_err(|problem| source_error(model, problem))?;
         Self::on_hub(model, revision, settings)
     }
 
@@ -84,6 +94,29 @@ impl Source {
         }
         let snapshot = Snapshot::new(id, tag, revision, settings);
         Ok(Self(Location::Hub(Box::new(snapshot))))
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.0, Location::Local { .. })
+    }
+
+    /// `watcher` is told every few seconds how far a download has come.
+    #[must_use]
+    pub fn watched_by(mut self, watcher: Watcher) -> Self {
+        if let Location::Hub(snapshot) = &mut self.0 {
+            snapshot.watcher = Some(watcher);
+        }
+        self
+    }
+
+    /// Returns the folder of a LoRA adapter.
+    pub async fn fetch_adapter(&mut self) -> Result<PathBuf, ModelError> {
+        self.fetch(Files::Adapter).await
+    }
+
+    /// Fetches a model or an adapter, whichever the source is.
+    pub async fn fetch_either(&mut self) -> Result<PathBuf, ModelError> {
+        self.fetch(Files::Either).await
     }
 
     /// Returns enough to plan with, and downloads nothing else: a folder with at least `config.json`

@@ -43,7 +43,7 @@ pub(crate) fn find(model: &str, folder: &Path, tag: Option<&str>) -> Result<Path
 }
 
 /// The files of a folder, and of the folders in it, where split sets are kept.
-fn names_under(folder: &Path) -> Vec<String> {
+pub(crate) fn names_under(folder: &Path) -> Vec<String> {
     let mut names = Vec::new();
     for name in names_in(folder) {
         let inner = names_in(&folder.join(&name));

@@ -1,6 +1,10 @@
 //! The `HF_*` variables, read as Python's `huggingface_hub` reads them.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use reqwest::{Url, header::HeaderValue};
 
@@ -22,6 +26,15 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn from_environment() -> Result<Self, String> {
+        Self::read(|name| env::var(name).ok())
+    }
+
+    /// The folder of the cache.
+    pub fn cache(&self) -> &Path {
+        &self.cache
+    }
+
     /// `lookup` gives the value of an environment variable.
     pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let variables = Variables(&lookup);
@@ -126,8 +139,6 @@ fn bearer(token: &str) -> Result<HeaderValue, String> {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
 
     fn read(variables: &[(&str, &str)]) -> Result<Settings, String> {

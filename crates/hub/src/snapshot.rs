@@ -10,12 +10,12 @@ use plimsoll_model::{
     config::{QUANTIZATION_FILES, sentence_transformers},
     gguf::{Choices, Variant},
     headers::Headers,
-    preprocessor, text, weight_files,
+    lora, preprocessor, text, weight_files,
 };
 use tempfile::TempDir;
 
 use crate::{
-    Settings,
+    Settings, Watcher,
     cache::{self, Cache},
     client::{Client, Listing},
     download::Downloader,
@@ -25,12 +25,16 @@ use crate::{
 };
 
 const CONFIG: &str = "config.json";
+const ADAPTER_FILES: [&str; 2] = [lora::CONFIG, lora::WEIGHTS];
 
 /// Which of a model's files the caller needs.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Files {
     Config,
     All,
+    Adapter,
+    /// `Adapter` if the repository has one and no model, and otherwise `All`.
+    Either,
 }
 
 enum Outcome {
@@ -50,6 +54,7 @@ pub(crate) struct Snapshot {
     listing: Option<Result<Listing, String>>,
     /// The headers of GGUF files are kept here, so that the cache has only whole files.
     scratch: OnceLock<TempDir>,
+    pub watcher: Option<Watcher>,
 }
 
 impl Snapshot {
@@ -62,6 +67,7 @@ impl Snapshot {
             settings,
             listing: None,
             scratch: OnceLock::new(),
+            watcher: None,
         }
     }
 
@@ -84,7 +90,7 @@ impl Snapshot {
         let Some(folder) = cached else {
             return Err(source_error(&self.model, problem));
         };
-        if wanted == Files::All {
+        if wanted != Files::Config {
             tracing::warn!("using the cached copy of {}: {problem}", self.model);
         }
         Ok(folder)
@@ -93,6 +99,12 @@ impl Snapshot {
     /// The weights are downloaded last, so a snapshot that has them has the other files too.
     fn find_in_cache(&self, wanted: Files) -> Option<PathBuf> {
         let folder = self.cache.snapshot(&self.cache.read_ref(&self.revision)?);
+        let has_adapter = ADAPTER_FILES.iter().all(|name| folder.join(name).exists());
+        match wanted {
+            Files::Adapter | Files::Either if has_adapter => return Some(folder),
+            Files::Adapter => return None,
+            _ => {}
+        }
         let found = local::find(&self.model, &folder, self.tag.as_deref()).ok()?;
         if found != folder {
             return Headers::are_in(&found).then_some(found);
@@ -125,7 +137,26 @@ impl Snapshot {
             commit: &listing.commit,
             metadata_retries,
             download_retries,
+            watcher: self.watcher.clone(),
         };
+        let has = |name: &str| listing.files.iter().any(|file| file == name);
+        let wanted = match wanted {
+            Files::Either if has(lora::CONFIG) && !has(CONFIG) => Files::Adapter,
+            Files::Either => Files::All,
+            other => other,
+        };
+        if wanted == Files::Adapter {
+            if let Some(missing) = ADAPTER_FILES.into_iter().find(|name| !has(name)) {
+                return Err(format!(
+                    "it has no {missing}, so it is no PEFT adapter in safetensors"
+                ));
+            }
+            downloader
+                .download(ADAPTER_FILES.map(str::to_owned).into())
+                .await?;
+            self.move_ref(&listing.commit);
+            return Ok(Outcome::Found(self.cache.snapshot(&listing.commit)));
+        }
         match local::gguf_variants(&listing.files, self.tag.as_deref()) {
             Some(variants) => self.download_gguf(&downloader, variants, wanted).await,
             None => {

@@ -5,6 +5,7 @@ pub mod config;
 pub mod format;
 pub mod gguf;
 pub mod headers;
+pub mod lora;
 pub mod preprocessor;
 pub mod python_json;
 pub mod rope;

@@ -4,13 +4,14 @@ use std::ops::Deref;
 
 use crate::{
     ModelError,
-    config::{Bits, Encoding, Linear, ModelSpec, QuantScheme},
+    config::{Bits, Encoding, Linear, ModelSpec, Module, QuantScheme},
     format::{Format, Quantize},
     headers::{FormatSettings, Headers},
+    lora::Adapter,
 };
 
-/// A [`ModelSpec`], corrected by the checkpoint's headers, `--quantize` and `--kv-cache-dtype`. It
-/// cannot be changed.
+/// A [`ModelSpec`], corrected by the checkpoint's headers, `--lora`, `--quantize` and
+/// `--kv-cache-dtype`. It cannot be changed.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResolvedModel(ModelSpec);
 
@@ -53,6 +54,24 @@ impl ResolvedModel {
             );
         }
         Ok(Self(model))
+    }
+
+    /// The same model with these LoRA adapters.
+    pub fn with_adapters(mut self, adapters: &[Adapter]) -> Result<Self, ModelError> {
+        for adapter in adapters {
+            adapter.attach(&mut self.0.layers)?;
+        }
+        Ok(self)
+    }
+
+    /// Each module that any adapter changes.
+    pub fn adapted_modules(&self) -> impl Iterator<Item = &Module> {
+        let modules = self.dense_linears().flat_map(|linear| &linear.modules);
+        modules.filter(|module| !module.lora_ranks.is_empty())
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        self.adapted_modules().next().is_some()
     }
 
     /// The same model as `--quantize` would have it.

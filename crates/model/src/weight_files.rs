@@ -8,7 +8,7 @@ use std::{
 
 use serde::Deserialize;
 
-use crate::{ModelError, config::QUANTIZATION_FILES, files::read_json, gguf};
+use crate::{ModelError, config::QUANTIZATION_FILES, files::read_json, gguf, lora};
 
 const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -89,6 +89,9 @@ pub(crate) fn is_inside(path: &str) -> bool {
 /// Explains a model that has these files but no weights that Plimsoll reads.
 fn no_weights(files: impl Iterator<Item = String>) -> String {
     let files: BTreeSet<String> = files.collect();
+    if files.contains(lora::CONFIG) {
+        return lora::NOT_A_MODEL.to_owned();
+    }
     let ending = |endings: &[&str]| {
         files
             .iter()

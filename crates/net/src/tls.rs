@@ -21,6 +21,7 @@ pub struct TlsOptions {
     /// Serve with TLS: a PEM file with the certificate, followed by any intermediate ones
     #[arg(
         long,
+        visible_alias = "ssl-certfile",
         env = "PLIMSOLL_TLS_CERT",
         value_name = "FILE",
         requires = "tls_key"
@@ -30,6 +31,7 @@ pub struct TlsOptions {
     /// A PEM file with the certificate's private key
     #[arg(
         long,
+        visible_alias = "ssl-keyfile",
         env = "PLIMSOLL_TLS_KEY",
         value_name = "FILE",
         requires = "tls_cert"

@@ -80,7 +80,8 @@ impl Buffers {
 
         let arranged_width = match model.format.column_transform() {
             ColumnTransform::None => 0,
-            _ if needs_libtorch(model, target) => widest_input,
+            // Libtorch and adapters read an input as it is, so its producer cannot arrange it.
+            _ if needs_libtorch(model, target) || model.has_adapters() => widest_input,
             // `--quantize` leaves a part of a gated delta net's input projection as floats.
             ColumnTransform::Mix if model.delta_heads().is_some() => model.hidden_size,
             ColumnTransform::Mix => 0,

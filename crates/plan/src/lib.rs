@@ -7,7 +7,9 @@
 
 pub mod buffers;
 pub mod device;
+pub mod models;
 pub mod options;
+pub mod sharing;
 
 mod cache_groups;
 mod choices;

@@ -9,39 +9,6 @@ use plimsoll_units::Bytes;
 
 use crate::device::{SimFault, SimKernels};
 
-/// Which model to serve.
-#[derive(Debug, Clone, Args)]
-#[command(next_help_heading = "Model")]
-pub struct ModelOptions {
-    /// A Hugging Face model id, a folder with config.json and safetensors files, or a GGUF file.
-    /// ID:Q4_K_M picks one of a repository's GGUF files
-    #[arg(long, env = "PLIMSOLL_MODEL", value_name = "ID_OR_DIR")]
-    pub model: String,
-
-    /// The branch, tag or commit of a Hugging Face model [default: main]
-    #[arg(long, env = "PLIMSOLL_REVISION")]
-    pub revision: Option<String>,
-
-    /// The name that clients use for the model [default: the value of --model]
-    #[arg(long, env = "PLIMSOLL_MODEL_NAME", value_name = "NAME")]
-    pub model_name: Option<String>,
-}
-
-impl ModelOptions {
-    pub fn revision(&self) -> Option<&str> {
-        self.revision
-            .as_deref()
-            .filter(|revision| !revision.is_empty())
-    }
-
-    pub fn name(&self) -> &str {
-        self.model_name
-            .as_deref()
-            .filter(|name| !name.is_empty())
-            .unwrap_or(&self.model)
-    }
-}
-
 /// The settings that a memory plan depends on.
 #[derive(Debug, Clone, Copy, Default, Args)]
 #[command(next_help_heading = "Memory")]
@@ -113,7 +80,12 @@ pub struct PlanOptions {
 
     /// The longest prompt plus output, which must fit [default: as much as the model allows and
     /// fits]
-    #[arg(long, env = "PLIMSOLL_CONTEXT", value_name = "N")]
+    #[arg(
+        long,
+        visible_alias = "max-model-len",
+        env = "PLIMSOLL_CONTEXT",
+        value_name = "N"
+    )]
     pub context: Option<NonZeroUsize>,
 
     /// The most tokens in a worker's KV cache [default: as many as fit and can be used]
@@ -146,6 +118,60 @@ impl PlanOptions {
     pub fn apply_to(&self, stored: &ResolvedModel) -> Result<ResolvedModel, String> {
         self.kv_cache_dtype
             .apply_to(&stored.quantized(self.quantize)?)
+    }
+
+    /// The command line that parses to these options.
+    pub fn to_args(&self) -> Vec<String> {
+        fn name(choice: impl ValueEnum) -> Option<String> {
+            choice
+                .to_possible_value()
+                .map(|value| value.get_name().to_owned())
+        }
+        let PlanOptions {
+            dtype,
+            quantize,
+            kv_cache_dtype,
+            backend,
+            disable_kernels,
+            max_num_seqs,
+            max_num_batched_tokens,
+            memory_limit,
+            context,
+            kv_cache_tokens,
+            offload,
+            host_memory,
+            image_memory,
+        } = *self;
+        as_flags([
+            ("dtype", name(dtype)),
+            ("quantize", quantize.and_then(name)),
+            ("kv-cache-dtype", name(kv_cache_dtype)),
+            ("backend", name(backend)),
+            (
+                "disable-kernels",
+                disable_kernels.map(|groups| groups.to_string()),
+            ),
+            ("max-num-seqs", max_num_seqs.map(|count| count.to_string())),
+            (
+                "max-num-batched-tokens",
+                max_num_batched_tokens.map(|count| count.to_string()),
+            ),
+            (
+                "memory-limit",
+                memory_limit.map(|bytes| bytes.0.to_string()),
+            ),
+            ("context", context.map(|tokens| tokens.to_string())),
+            (
+                "kv-cache-tokens",
+                kv_cache_tokens.map(|tokens| tokens.to_string()),
+            ),
+            ("offload", name(offload)),
+            ("host-memory", host_memory.map(|bytes| bytes.0.to_string())),
+            (
+                "image-memory",
+                image_memory.map(|bytes| bytes.0.to_string()),
+            ),
+        ])
     }
 }
 
@@ -241,11 +267,6 @@ pub struct EngineOptions {
 impl EngineOptions {
     /// The command line that parses to these options.
     pub fn to_args(&self) -> Vec<String> {
-        fn name(choice: impl ValueEnum) -> Option<String> {
-            choice
-                .to_possible_value()
-                .map(|value| value.get_name().to_owned())
-        }
         let time = |time: Duration| humantime::format_duration(time).to_string();
         let Self {
             idle_release,
@@ -260,50 +281,7 @@ impl EngineOptions {
             sim_neighbour,
             plan,
         } = self.clone();
-        let PlanOptions {
-            dtype,
-            quantize,
-            kv_cache_dtype,
-            backend,
-            disable_kernels,
-            max_num_seqs,
-            max_num_batched_tokens,
-            memory_limit,
-            context,
-            kv_cache_tokens,
-            offload,
-            host_memory,
-            image_memory,
-        } = plan;
-        [
-            ("dtype", name(dtype)),
-            ("quantize", quantize.and_then(name)),
-            ("kv-cache-dtype", name(kv_cache_dtype)),
-            ("backend", name(backend)),
-            (
-                "disable-kernels",
-                disable_kernels.map(|groups| groups.to_string()),
-            ),
-            ("max-num-seqs", max_num_seqs.map(|count| count.to_string())),
-            (
-                "max-num-batched-tokens",
-                max_num_batched_tokens.map(|count| count.to_string()),
-            ),
-            (
-                "memory-limit",
-                memory_limit.map(|bytes| bytes.0.to_string()),
-            ),
-            ("context", context.map(|tokens| tokens.to_string())),
-            (
-                "kv-cache-tokens",
-                kv_cache_tokens.map(|tokens| tokens.to_string()),
-            ),
-            ("offload", name(offload)),
-            ("host-memory", host_memory.map(|bytes| bytes.0.to_string())),
-            (
-                "image-memory",
-                image_memory.map(|bytes| bytes.0.to_string()),
-            ),
+        let own = as_flags([
             ("idle-release", Some(time(idle_release))),
             ("idle-unload", idle_unload.map(time)),
             ("threads", threads.map(|count| count.to_string())),
@@ -313,12 +291,15 @@ impl EngineOptions {
             ("sim-kernels", Some(sim_kernels.to_string())),
             ("sim-fault", sim_fault.map(|fault| fault.to_string())),
             ("sim-neighbour", sim_neighbour),
-        ]
-        .into_iter()
-        .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)))
-        .chain(skip_self_check.then(|| "--skip-self-check".to_owned()))
-        .collect()
+        ]);
+        let skips = skip_self_check.then(|| "--skip-self-check".to_owned());
+        plan.to_args().into_iter().chain(own).chain(skips).collect()
     }
+}
+
+fn as_flags(values: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Vec<String> {
+    let as_flag = |(flag, value): (_, Option<_>)| Some(format!("--{flag}={}", value?));
+    values.into_iter().filter_map(as_flag).collect()
 }
 
 /// Reads `90s`, `5m`, `1h 30m`, or a bare number of seconds.

@@ -13,7 +13,7 @@ use plimsoll_model::{
     ResolvedModel,
     config::{
         Activation, Attention, Experts, FeedForward, GatedDeltaNet, Heads, Layer, Linear, Mixer,
-        Mlp, Norm, PerLayerEmbeddings, PoolingMode, Vision, distinct_ropes,
+        Mlp, Module, Norm, PerLayerEmbeddings, PoolingMode, Vision, distinct_ropes,
     },
 };
 use plimsoll_units::Bytes;
@@ -72,6 +72,21 @@ pub fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> By
 
     let indices = Bytes(24) * tokens + Bytes(72) * rows + SMALL_TENSORS;
     indices * CacheGroups::of_whole(model, target.dtype).num_groups() + forward.max(sampling)
+}
+
+/// What adding LoRA adapters' updates to a matmul's output takes. It is 0 for a model without any.
+pub(crate) fn adapter_workspace(model: &ResolvedModel, target: &Target, step: StepLimits) -> Bytes {
+    let of_module = |module: &Module| {
+        let rank = module.lora_ranks.iter().max().copied().unwrap_or_default();
+        target.activation_size() * (rank + module.outputs) * step.tokens.0
+            + target.cublas_workspace()
+            + SMALL_TENSORS
+    };
+    model
+        .adapted_modules()
+        .map(of_module)
+        .max()
+        .unwrap_or_default()
 }
 
 /// What pooling takes beyond the hidden rows of a step. It is 0 for a model that generates.

@@ -78,10 +78,10 @@ pub struct MemoryPlan {
     host_budget: Bytes,
     /// Whether `--host-memory`, and not the host, sets `host_budget`.
     pub(crate) has_host_flag: bool,
-    on_gpu: bool,
+    pub(crate) on_gpu: bool,
     /// Whether weights are streamed for a long prompt, and more of them could leave to make room for
     /// that.
-    favours_long_steps: bool,
+    pub(crate) favours_long_steps: bool,
 }
 
 impl MemoryPlan {
@@ -414,9 +414,26 @@ impl MemoryPlan {
         self.missing() == Bytes(0) && self.host_needed() <= self.host_available()
     }
 
-    fn fixed(&self, share: &DeviceShare) -> Bytes {
-        let for_requests = self.if_on_cpu(self.images + self.grammars);
-        share.weights + self.graphs + share.rounding + share.margin + for_requests
+    pub(crate) fn fixed(&self, share: &DeviceShare) -> Bytes {
+        share.weights + self.graphs + share.rounding + share.margin + self.for_requests()
+    }
+
+    /// What images and grammars take of the device.
+    pub(crate) fn for_requests(&self) -> Bytes {
+        self.if_on_cpu(self.images + self.grammars)
+    }
+
+    pub(crate) fn leanest_workspace(&self) -> Bytes {
+        self.steps[self.steps.len() - 1].workspace
+    }
+
+    /// What `free` lacks for the weights, the leanest step and this many pages.
+    pub(crate) fn shortfall(&self, free: &[Bytes], pages: Pages) -> Bytes {
+        let lacking = |(share, free): (&DeviceShare, &Bytes)| {
+            let cache = share.page_bytes * pages.0 + share.spare(pages, self.slab_pages);
+            (self.fixed(share) + self.leanest_workspace() + cache).saturating_sub(*free)
+        };
+        self.shares.iter().zip(free).map(lacking).sum()
     }
 
     /// Each device's share, and what it leaves of `free` for the workspace and the KV cache.
@@ -469,7 +486,7 @@ impl MemoryPlan {
 
     /// The pages that fit beside the leanest step.
     fn most_pages(&self, free: &[Bytes]) -> Pages {
-        self.pages_in(free, self.steps[self.steps.len() - 1].workspace)
+        self.pages_in(free, self.leanest_workspace())
     }
 
     /// Unless a context is asked for, a tenth of the pages is given up for longer steps. Streamed

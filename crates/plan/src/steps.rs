@@ -77,7 +77,9 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
     };
     let largest = sizes.iter().position(may_fit).unwrap_or(sizes.len() - 1);
     let planned = |&limits| {
-        let mut workspace = workspace(model, target, limits) + measured.surplus;
+        let mut workspace = workspace(model, target, limits)
+            + peaks::adapter_workspace(model, target, limits)
+            + measured.surplus;
         if placement.offloaded_layers() > 0 {
             workspace = workspace + streaming::workspace(model, target, limits);
         }
@@ -87,8 +89,11 @@ pub(crate) fn steps(planner: &Planner, placement: &Placement) -> Vec<PlannedStep
 }
 
 /// Whether there are weights on the host, and a long prompt streams them all through the GPU.
-pub(crate) fn streams_prompts(_model: &ResolvedModel, placement: &Placement) -> bool {
-    placement.offloaded_layers() > 0 && placement.whole_layers_on_host() == 0
+/// An MLP that has adapters is not streamed.
+pub(crate) fn streams_prompts(model: &ResolvedModel, placement: &Placement) -> bool {
+    placement.offloaded_layers() > 0
+        && placement.whole_layers_on_host() == 0
+        && !model.has_adapters()
 }
 
 /// The flags replace the largest of the usual sizes, and bound the others. An encoder cannot compute

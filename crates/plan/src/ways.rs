@@ -195,6 +195,13 @@ impl fmt::Display for DoesNotFit {
                 f,
                 "with a context of {context}, but only {host} is available"
             )?;
+        } else if leanest.on_gpu && leanest.total() <= limit && available < limit {
+            let needed = leanest.total().rounded_up();
+            write!(
+                f,
+                "other processes leave only {available} of the card's {limit}, and the model needs \
+                 {needed} with a context of {context} ({leanest})"
+            )?;
         } else {
             let needed = leanest.total().rounded_up();
             write!(

@@ -213,7 +213,26 @@ pub(crate) fn at_rest(
     } else {
         Bytes(0)
     };
-    modules + F32 * linear.inputs * column_vectors + rotation + bias
+    modules + F32 * linear.inputs * column_vectors + rotation + bias + of_adapters(linear, target)
+}
+
+/// The two matrices of each LoRA adapter. The CPU pads them to whole panels, and to pages of memory.
+fn of_adapters(linear: &Linear, target: &Target) -> Bytes {
+    let (panel, page) = match target.backend {
+        BackendKind::Cpu => (KERNEL_TILE_ROWS, 4096),
+        BackendKind::Cuda | BackendKind::Portable => (1, 512),
+    };
+    let matrix = |rows: usize, columns: usize| {
+        let numbers = target.dtype.size() * rows.next_multiple_of(panel) * columns;
+        Bytes(numbers.0.next_multiple_of(page))
+    };
+    let mut total = Bytes(0);
+    for module in &linear.modules {
+        for &rank in &module.lora_ranks {
+            total = total + matrix(rank, linear.inputs) + matrix(module.outputs, rank);
+        }
+    }
+    total
 }
 
 /// The CUDA kernels pad a packed matrix to whole panels.

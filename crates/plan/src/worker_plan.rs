@@ -102,6 +102,15 @@ impl WorkerPlan {
         holding.unwrap_or(promise)
     }
 
+    /// What `free` lacks for the weights that cannot leave and the leanest step, before any page.
+    pub fn shortfall(&self, free: &[Bytes]) -> Bytes {
+        let of_levels = self
+            .levels
+            .iter()
+            .map(|plan| plan.shortfall(free, Pages(0)));
+        of_levels.min().unwrap_or_default()
+    }
+
     /// The plan whose KV cache can be the largest. Among equals, it has the most offload.
     pub fn roomiest(&self, free: &[Bytes]) -> &MemoryPlan {
         let levels = self.levels.iter();

@@ -39,6 +39,10 @@ pub struct LogOptions {
         global = true
     )]
     pub log_format: LogFormat,
+
+    /// Whether only warnings and errors are logged, unless `PLIMSOLL_LOG` asks for more.
+    #[arg(skip)]
+    pub is_quiet: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -64,10 +68,16 @@ impl LogOptions {
         };
         tracing_subscriber::registry()
             .with(logs)
-            .with(env_filter())
+            .with(env_filter(self.directives()))
             .with(filter_fn(is_safe_to_log))
             .init();
         panic::set_hook(Box::new(log_panic));
+    }
+
+    /// The value of `PLIMSOLL_LOG`, or what stands in for it.
+    pub fn directives(self) -> String {
+        let unset = if self.is_quiet { "warn" } else { "" };
+        env::var("PLIMSOLL_LOG").unwrap_or_else(|_| unset.to_owned())
     }
 }
 
@@ -81,10 +91,9 @@ fn log_panic(panic: &PanicHookInfo) {
     stderr::flush(FLUSH_TIMEOUT);
 }
 
-/// Reads `PLIMSOLL_LOG`. A bare level replaces the default filter. Any other directive adds to the
+/// A bare level replaces the default filter. Any other directive adds to the
 /// default, so that a typo cannot silence the log.
-fn env_filter() -> EnvFilter {
-    let directives = env::var("PLIMSOLL_LOG").unwrap_or_default();
+fn env_filter(directives: String) -> EnvFilter {
     let is_level =
         |directive: &str| !directive.is_empty() && directive.parse::<LevelFilter>().is_ok();
     if directives.split(',').any(is_level) {

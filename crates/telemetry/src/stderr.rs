@@ -5,7 +5,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     mem,
     sync::{Condvar, Mutex, MutexGuard, Once, PoisonError},
     thread,
@@ -85,12 +85,21 @@ pub fn write_line(line: impl Into<Vec<u8>>) {
 }
 
 fn write_queued_lines() {
+    // On a terminal, a line takes the place of any progress bar, which is then drawn again below.
+    let clear_line: &[u8] = if io::stderr().is_terminal() {
+        b"\r\x1b[2K"
+    } else {
+        b""
+    };
     let mut reported_drops = 0;
     loop {
         let mut locked = queue();
         if let Some(line) = locked.pop() {
             drop(locked);
-            if io::stderr().write_all(&line).is_err() {
+            if io::stderr()
+                .write_all(&[clear_line, &line].concat())
+                .is_err()
+            {
                 let mut locked = queue();
                 locked.count_dropped_line();
                 // A warning could not be written either.

@@ -18,6 +18,10 @@
 {{- if and .resources.requests $cache.emptyDirRequest (not $hasClaim) (not $namesStorage) }}
 {{- $_ := set .resources.requests "ephemeral-storage" $cache.emptyDirRequest }}
 {{- end }}
+{{- /* The file of further models is an annotation, so that a change to it replaces the pods. */}}
+{{- if .alongside }}
+{{- $_ := set . "podAnnotations" (merge (dict "plimsoll/models" (toToml (dict "models" .alongside))) (.podAnnotations | default dict)) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: {{ include "plimsoll.workerKind" $ }}
@@ -66,6 +70,9 @@ spec:
           args:
             - {{ print "--model=" .model | quote }}
             - {{ print "--model-name=" .servedName | quote }}
+            {{- if .alongside }}
+            - --models=/etc/plimsoll/models.toml
+            {{- end }}
             - {{ print "--device=" .device | quote }}
             - --listen=[::]:{{ int .port }}
             - --drain-timeout={{ int .drainSeconds }}s
@@ -102,7 +109,16 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
+            {{- if .alongside }}
+            - { name: models, mountPath: /etc/plimsoll }
+            {{- end }}
       volumes:
+        {{- if .alongside }}
+        - name: models
+          downwardAPI:
+            items:
+              - { path: models.toml, fieldRef: { fieldPath: "metadata.annotations['plimsoll/models']" } }
+        {{- end }}
         {{- if not $hasClaim }}
         - { name: cache, emptyDir: {} }
         {{- else if not $cache.sizePerWorker }}

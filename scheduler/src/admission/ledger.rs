@@ -16,6 +16,10 @@ pub struct Report {
     /// What `spare_pages` would be with no leases.
     pub usable_pages: Pages,
     pub leases: Vec<LeaseId>,
+    /// The worker must load the model before it can run a request.
+    pub is_unloaded: bool,
+    /// What other processes must free before the worker can run the model at all.
+    pub missing_bytes: Bytes,
 }
 
 /// What a worker has to give, or what a request takes of that.
@@ -117,6 +121,14 @@ impl Ledger {
 
     pub fn usable_pages(&self) -> Pages {
         self.report.usable_pages
+    }
+
+    pub fn is_unloaded(&self) -> bool {
+        self.report.is_unloaded
+    }
+
+    pub fn missing_bytes(&self) -> Bytes {
+        self.report.missing_bytes
     }
 
     pub fn spare(&self) -> Resources {

@@ -18,6 +18,8 @@ const CANDIDATES: usize = 8;
 const SEQUENCE_COST: usize = 128;
 /// A full KV cache counts as this many tokens.
 const FULL_CACHE_COST: usize = 256;
+/// Loading the model counts as this many tokens, which is as much as 32 running sequences.
+const LOADING_COST: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct ClassId(u64);
@@ -29,11 +31,43 @@ struct WorkerClass {
     capacity: Capacity,
     /// All the workers of the class, by their usable pages.
     all: PageIndex,
-    /// The workers that can take another sequence, by their spare pages.
+    /// The workers that can take another sequence, by their spare pages. Those that must first load
+    /// the model have all their pages spare, so they are kept apart.
     open: PageIndex,
+    open_unloaded: PageIndex,
+}
+
+/// A worker's keys in the indices of its class. `None` stands for not being in one.
+#[derive(Clone, Copy, Default)]
+struct Keys {
+    all: Option<Pages>,
+    open: Option<Pages>,
+    open_unloaded: Option<Pages>,
+}
+
+impl Keys {
+    fn of(ledger: &Ledger) -> Self {
+        let open = ledger.open_pages();
+        Self {
+            all: Some(ledger.usable_pages()),
+            open: open.filter(|_| !ledger.is_unloaded()),
+            open_unloaded: open.filter(|_| ledger.is_unloaded()),
+        }
+    }
 }
 
 impl WorkerClass {
+    fn rekey(&mut self, worker: WorkerId, old: Keys, new: Keys) {
+        self.all.rekey(worker, old.all, new.all);
+        self.open.rekey(worker, old.open, new.open);
+        self.open_unloaded
+            .rekey(worker, old.open_unloaded, new.open_unloaded);
+    }
+
+    fn has_open_worker(&self) -> bool {
+        !self.open.0.is_empty() || !self.open_unloaded.0.is_empty()
+    }
+
     /// The most pages that any worker of the class could give if it were idle.
     fn usable_pages(&self) -> Pages {
         self.all.0.last().map_or(Pages(0), |(pages, _)| *pages)
@@ -49,7 +83,7 @@ impl WorkerClass {
 struct PageIndex(BTreeSet<(Pages, WorkerId)>);
 
 impl PageIndex {
-    /// Moves a worker from one key to another. `None` stands for not being in the index.
+    /// Moves a worker from one key to another.
     fn rekey(&mut self, worker: WorkerId, old: Option<Pages>, new: Option<Pages>) {
         if old == new {
             return;
@@ -107,8 +141,7 @@ impl Workers {
         self.remove(worker);
         let class = self.class_for(&capacity);
         let ledger = Ledger::new(capacity, report);
-        class.all.rekey(worker, None, Some(ledger.usable_pages()));
-        class.open.rekey(worker, None, ledger.open_pages());
+        class.rekey(worker, Keys::default(), Keys::of(&ledger));
         let class_id = class.id;
         self.ledgers.insert(worker, (ledger, class_id));
     }
@@ -127,6 +160,7 @@ impl Workers {
             capacity: capacity.clone(),
             all: PageIndex::default(),
             open: PageIndex::default(),
+            open_unloaded: PageIndex::default(),
         });
         self.num_classes_created += 1;
         &mut self.classes[index]
@@ -137,8 +171,7 @@ impl Workers {
             return;
         };
         if let Some(class) = self.classes.iter_mut().find(|class| class.id == class_id) {
-            class.all.rekey(worker, Some(ledger.usable_pages()), None);
-            class.open.rekey(worker, ledger.open_pages(), None);
+            class.rekey(worker, Keys::of(&ledger), Keys::default());
         }
         self.classes.retain(|class| !class.all.0.is_empty());
     }
@@ -151,13 +184,9 @@ impl Workers {
         let Some(class) = self.classes.iter_mut().find(|class| class.id == *class_id) else {
             return;
         };
-        let old_usable = ledger.usable_pages();
-        let old_open = ledger.open_pages();
+        let old = Keys::of(ledger);
         change(ledger);
-        class
-            .all
-            .rekey(worker, Some(old_usable), Some(ledger.usable_pages()));
-        class.open.rekey(worker, old_open, ledger.open_pages());
+        class.rekey(worker, old, Keys::of(ledger));
     }
 
     fn capacities(&self) -> impl Iterator<Item = &Capacity> {
@@ -190,7 +219,13 @@ impl Workers {
     pub fn shortfall(&self, demand: Demand) -> Refusal {
         let available_and_needed = |class: &WorkerClass| {
             let available = class.capacity.page_bytes * class.usable_pages().0;
-            (available, class.capacity.bytes_to_run(demand, 1))
+            let ledgers = class
+                .all
+                .0
+                .iter()
+                .filter_map(|&(_, worker)| self.get(worker));
+            let missing = ledgers.map(Ledger::missing_bytes).min().unwrap_or_default();
+            (available, class.capacity.bytes_to_run(demand, 1) + missing)
         };
         let allowed = self
             .classes
@@ -218,7 +253,7 @@ impl Workers {
     pub fn any_open(&self, is_allowed: impl Fn(ClassId) -> bool) -> bool {
         self.classes
             .iter()
-            .any(|class| !class.open.0.is_empty() && is_allowed(class.id))
+            .any(|class| class.has_open_worker() && is_allowed(class.id))
     }
 
     /// The cheapest worker with room for a request, and the request's demand there. `siblings` are
@@ -267,13 +302,15 @@ impl Workers {
             .classes
             .iter()
             .filter(move |class| class.could_run(demand) && is_allowed(class.id));
-        classes.flat_map(move |class| {
+        let indices =
+            classes.flat_map(|class| [(class, &class.open), (class, &class.open_unloaded)]);
+        indices.flat_map(move |(class, open)| {
             let at_best = class.capacity.pages(demand);
             let at_worst = class.capacity.pages(demand.alone());
             // Only the first few are asked whether sharing would make the request fit.
             let may_fit =
                 move |index, spare| spare >= at_worst || (index < CANDIDATES && spare >= at_best);
-            let roomiest_first = class.open.0.iter().rev().enumerate();
+            let roomiest_first = open.0.iter().rev().enumerate();
             roomiest_first
                 .take_while(move |(index, (spare, _))| may_fit(*index, *spare))
                 .filter_map(move |(_, &(_, worker))| {
@@ -334,8 +371,11 @@ impl Workers {
         let prefill_cost = demand.tokens.saturating_sub(cached).0;
         let batch_cost = SEQUENCE_COST * ledger.num_sequences();
         let cache_cost = FULL_CACHE_COST * used_pages / usable_pages;
+        // Once a request is on its way to a worker, later ones do not cause another load there.
+        let must_load = ledger.is_unloaded() && ledger.num_sequences() == 0;
+        let loading_cost = if must_load { LOADING_COST } else { 0 };
         Some(Offer {
-            cost: prefill_cost + batch_cost + cache_cost,
+            cost: prefill_cost + batch_cost + cache_cost + loading_cost,
             worker,
             demand,
         })

@@ -20,7 +20,11 @@ use super::{
     page,
     rest::{body, error, headers},
 };
-use crate::{access::RequestId, metrics, scheduler::Scheduler};
+use crate::{
+    access::{Access, RequestId},
+    metrics,
+    scheduler::Scheduler,
+};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -53,6 +57,7 @@ pub async fn serve(
         .route("/readyz", get(readyz))
         // Clients that were made for vLLM and llama.cpp look here.
         .route("/health", get(readyz))
+        .route("/page/access", get(access))
         .merge(super::triton::probes())
         .with_state(scheduler)
         .merge(page::routes())
@@ -68,6 +73,12 @@ pub async fn serve(
     });
     port.serve_http(routes, write_timeout, closed).await;
     Ok(())
+}
+
+/// The status page asks this first, because a call without a key would count as a refusal.
+async fn access(State(scheduler): State<Arc<Scheduler>>) -> Json<serde_json::Value> {
+    let needs_key = matches!(scheduler.access, Access::Keyed(_));
+    Json(serde_json::json!({"needs_key": needs_key}))
 }
 
 async fn readyz(State(scheduler): State<Arc<Scheduler>>) -> (StatusCode, &'static str) {

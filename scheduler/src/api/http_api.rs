@@ -237,6 +237,7 @@ impl Api {
             "owned_by": "plimsoll",
             "max_model_len": model.max_context_tokens,
             "capabilities": model.capabilities,
+            "parent": Some(&model.parent).filter(|parent| !parent.is_empty()),
         })
     }
 }
@@ -287,7 +288,10 @@ async fn models(State(api): State<Api>) -> Result<Json<Value>, Error> {
 }
 
 async fn model(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>, Error> {
-    api.scheduler.fleet.model(&name)?;
+    match api.scheduler.fleet.model(&name) {
+        Ok(_) | Err(Failure::ModelUnavailable { .. }) => {}
+        Err(failure) => return Err(failure.into()),
+    }
     let model = api
         .scheduler
         .models()

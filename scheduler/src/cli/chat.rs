@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use plimsoll_proto::v1::{GenerateRequest, GetStatusRequest, Message};
+use plimsoll_proto::v1::{GenerateRequest, Message};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
 use super::client::{self, Client, Connection, RequestOptions};
@@ -28,56 +28,60 @@ pub struct Chat {
 
 impl Chat {
     pub async fn run(self) -> Result<()> {
-        let mut client = self.connection.open().await?;
-        let status = client
-            .get_status(GetStatusRequest {})
-            .await
-            .map_err(client::explain)?
-            .into_inner();
-        let model = if status.ready {
-            self.options.model_name.as_ref().unwrap_or(&status.model)
-        } else {
-            "The model is not ready yet"
-        };
-        eprintln!("{model}. {HELP}");
+        converse(self.connection.open().await?, self.options).await
+    }
+}
 
-        // A person who types sees the prompt even when the answers go to a file.
-        let behavior = if io::stdin().is_terminal() {
-            Behavior::PreferTerm
-        } else {
-            Behavior::Stdio
+pub async fn converse(mut client: Client, mut options: RequestOptions) -> Result<()> {
+    let status = client::status(&mut client).await?;
+    let model = match options.model_name.take() {
+        Some(name) => name,
+        None => client::only_generator(&status)?,
+    };
+    let title = if status.ready {
+        &model
+    } else {
+        "The model is not ready yet"
+    };
+    eprintln!("{title}. {HELP}");
+    options.model_name = Some(model);
+
+    // A person who types sees the prompt even when the answers go to a file.
+    let behavior = if io::stdin().is_terminal() {
+        Behavior::PreferTerm
+    } else {
+        Behavior::Stdio
+    };
+    let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
+    let mut conversation = options.request();
+    let mut images = Vec::new();
+    loop {
+        let line = match editor.readline("> ") {
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Interrupted) => continue,
+            line => line?,
         };
-        let mut editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
-        let mut conversation = self.options.request();
-        let mut images = Vec::new();
-        loop {
-            let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof) => return Ok(()),
-                Err(ReadlineError::Interrupted) => continue,
-                line => line?,
-            };
-            editor.add_history_entry(&line)?;
-            match line.trim() {
-                "" => {}
-                "/exit" | "/quit" => return Ok(()),
-                "/clear" => {
-                    conversation = self.options.request();
-                    images.clear();
+        editor.add_history_entry(&line)?;
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(()),
+            "/clear" => {
+                conversation = options.request();
+                images.clear();
+            }
+            command if command.starts_with("/image ") => {
+                match client::image(&path(&command["/image ".len()..])) {
+                    Ok(image) => images.push(image),
+                    Err(error) => eprintln!("error: {error:#}"),
                 }
-                command if command.starts_with("/image ") => {
-                    match client::image(&path(&command["/image ".len()..])) {
-                        Ok(image) => images.push(image),
-                        Err(error) => eprintln!("error: {error:#}"),
-                    }
-                }
-                word if looks_like_command(word) => eprintln!("{HELP}"),
-                question => {
-                    let question = Message {
-                        parts: mem::take(&mut images),
-                        ..client::message("user", question)
-                    };
-                    ask(&mut client, &mut conversation, question).await?
-                }
+            }
+            word if looks_like_command(word) => eprintln!("{HELP}"),
+            question => {
+                let question = Message {
+                    parts: mem::take(&mut images),
+                    ..client::message("user", question)
+                };
+                ask(&mut client, &mut conversation, question).await?
             }
         }
     }

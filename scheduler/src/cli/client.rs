@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, IsTerminal, Write},
+    net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,9 +12,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use plimsoll_images::{Header, is_url};
 use plimsoll_net::{Authorize, Secret};
+use plimsoll_proto::Failure;
 use plimsoll_proto::v1::{
-    Finish, GenerateRequest, Message, Part, generate_response::Event,
-    inference_client::InferenceClient, part::Kind,
+    Finish, GenerateRequest, GetStatusRequest, GetStatusResponse, Message, Part,
+    generate_response::Event, inference_client::InferenceClient, part::Kind,
 };
 use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
 use tonic_types::StatusExt;
@@ -56,6 +58,15 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// A connection with no key and no TLS.
+    pub fn to(address: SocketAddr) -> Result<Self> {
+        Ok(Self {
+            grpc_addr: address.to_string().parse().map_err(anyhow::Error::msg)?,
+            api_key: None,
+            tls_ca: None,
+        })
+    }
+
     pub fn key(&self) -> Result<Option<Secret>> {
         Secret::from_flag("--api-key", self.api_key.as_deref())
     }
@@ -91,9 +102,26 @@ fn explain_connect_error(address: &Address, error: anyhow::Error) -> anyhow::Err
 
 /// Turns a failed call into an error with a hint at the way out.
 pub fn explain(status: Status) -> anyhow::Error {
+    let reason = status.get_details_error_info().map(|info| info.reason);
+    if reason.as_deref() == Some(Failure::NoChatTemplate.reason()) {
+        return anyhow!(
+            "this model has no chat template, so it can only continue a text; give \
+             `plimsoll generate` or `plimsoll run` the flag --raw"
+        );
+    }
+    // Our HTTP port answers with a status of HTTP, and an HTTP/1 server with no frame of HTTP/2.
+    let details = format!("{status:?}");
+    let signs_of_http = ["receiving response with status: 404", "FRAME_SIZE_ERROR"];
+    if reason.is_none() && signs_of_http.iter().any(|sign| details.contains(sign)) {
+        return anyhow!(
+            "what answers there does not speak plain gRPC; give --grpc-addr the gRPC port, which \
+             is {DEFAULT_GRPC_ADDR} by default, and not the HTTP port. If it has TLS, put https:// \
+             before its address"
+        );
+    }
     let hint = match status.code() {
         Code::Unauthenticated => "; this command takes it from PLIMSOLL_API_KEY",
-        _ if status.get_details_error_info().is_some() => "",
+        _ if reason.is_some() => "",
         Code::Unimplemented => "; --grpc-addr must be a scheduler's gRPC port",
         Code::OutOfRange => "; the server's --max-request-size sets that limit",
         Code::Unavailable | Code::Unknown => {
@@ -102,6 +130,36 @@ pub fn explain(status: Status) -> anyhow::Error {
         _ => "",
     };
     anyhow!("{} ({:?}){hint}", status.message(), status.code())
+}
+
+pub async fn status(client: &mut Client) -> Result<GetStatusResponse> {
+    let status = client.get_status(GetStatusRequest {}).await;
+    Ok(status.map_err(explain)?.into_inner())
+}
+
+/// The name of the server's one base model that generates. If it has none, the name is empty, and a
+/// request will be told why.
+pub fn only_generator(status: &GetStatusResponse) -> Result<String> {
+    let pools = |capability: &String| ["embeddings", "rerank"].contains(&capability.as_str());
+    let models = status.models.iter();
+    let generators: Vec<_> = models
+        .filter(|model| model.problem.is_empty() && !model.capabilities.iter().any(pools))
+        .collect();
+    let mut bases = generators.iter().filter(|model| model.parent.is_empty());
+    match (bases.next(), bases.next()) {
+        (None, _) => Ok(String::new()),
+        (Some(only), None) => Ok(only.name.clone()),
+        (Some(_), Some(_)) => {
+            let flags: Vec<_> = generators
+                .iter()
+                .map(|model| format!("--model {}", model.name))
+                .collect();
+            bail!(
+                "the server has several models; choose one with {}",
+                flags.join(", or ")
+            )
+        }
+    }
 }
 
 #[derive(Args)]

@@ -1,23 +1,24 @@
 //! The `plimsoll` command line.
 
 mod bench;
+mod cache;
 mod chat;
 mod client;
 mod doctor;
 mod generate;
 mod placements;
 mod plan;
+mod plan_answer;
+mod plan_together;
+mod run;
 mod status;
 
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use plimsoll_plan::{
-    device::WorkerDevices,
-    options::{EngineOptions, ModelOptions},
-};
+use plimsoll_plan::{device::WorkerDevices, models::ModelOptions, options::EngineOptions};
 use plimsoll_telemetry::LogOptions;
 
 use crate::{
@@ -33,13 +34,18 @@ pub struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    pub logs: LogOptions,
+    logs: LogOptions,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model: a scheduler, and one worker for each device
+    /// Chat with a model, or have it answer one prompt, with no server running
+    Run(run::Run),
+    /// Serve models: a scheduler, and one worker for each device
     Serve {
+        /// The same as --model
+        #[arg(id = "positional", value_name = "MODEL")]
+        positional: Vec<String>,
         /// auto, cpu, cards such as cuda:0,cuda:1, or simulated cards such as sim:4GiB,sim:4GiB@7.5.
         /// Each gets a worker, and cuda:0+cuda:1 is one worker that splits the model
         #[arg(
@@ -74,6 +80,13 @@ enum Command {
     },
     /// Say whether a model fits a card, without the card or the weights
     Plan(plan::Plan),
+    /// Download models or adapters into the Hugging Face cache
+    Pull(cache::Pull),
+    /// List the models in the Hugging Face cache
+    #[command(visible_alias = "ls")]
+    List(cache::List),
+    /// Remove models from the Hugging Face cache, after asking
+    Rm(cache::Remove),
     /// Stream the answer to one prompt
     Generate(generate::Generate),
     /// Talk with the model
@@ -91,13 +104,21 @@ enum Command {
 }
 
 impl Cli {
+    pub fn logs(&self) -> LogOptions {
+        LogOptions {
+            is_quiet: matches!(self.command, Command::Run(_)),
+            ..self.logs
+        }
+    }
+
     pub fn run(self) -> Result<()> {
         // The limit on this command's memory has no room for a runtime's threads.
         if matches!(self.command, Command::TryGrammar) {
             return try_grammar();
         }
         let runtime = tokio::runtime::Runtime::new()?;
-        let outcome = runtime.block_on(self.command.run(self.logs));
+        let logs = self.logs();
+        let outcome = runtime.block_on(self.command.run(logs));
         // A tokenizer thread may still be busy, and nobody waits for its result.
         runtime.shutdown_background();
         match outcome {
@@ -116,14 +137,20 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
 impl Command {
     async fn run(self, logs: LogOptions) -> Result<()> {
         match self {
+            Self::Run(command) => command.run(logs).await,
             Self::Serve {
+                positional,
                 device,
                 model,
                 engine,
                 server,
             } => {
+                let models = model
+                    .with_positional(positional)
+                    .entries()
+                    .map_err(Error::msg)?;
                 let supervisor =
-                    Supervisor::new(&device, model, engine, logs, server.drain_timeout).await?;
+                    Supervisor::new(&device, models, engine, logs, server.drain_timeout).await?;
                 server::run(server, async |fleet, shutdown| {
                     supervisor.run(fleet, shutdown).await
                 })
@@ -144,6 +171,9 @@ impl Command {
                 .await
             }
             Self::Plan(command) => command.run().await,
+            Self::Pull(command) => command.run().await,
+            Self::List(command) => command.run(),
+            Self::Rm(command) => command.run(),
             Self::Generate(command) => command.run().await,
             Self::Chat(command) => command.run().await,
             Self::Status(command) => command.run().await,
@@ -177,10 +207,11 @@ mod tests {
                 argument.get_env().and_then(|name| name.to_str()),
                 expected.as_deref()
             );
-            // Kubernetes sets such variables for a Service whose name begins with plimsoll.
-            if let Some(name) = expected {
+            // Kubernetes sets such variables for a Service whose name begins with plimsoll. --port
+            // knows their values from its own.
+            if let Some(name) = expected.filter(|name| name != "PLIMSOLL_PORT") {
                 assert!(!name.contains("_PORT"), "{name}");
-                assert!(!name.ends_with("_HOST"), "{name}");
+                assert!(!name.ends_with("_SERVICE_HOST"), "{name}");
             }
         }
     }

@@ -1,34 +1,37 @@
 //! `plimsoll plan`: the plan that a worker would make on an otherwise empty GPU.
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 use clap::{Args, builder::BoolishValueParser};
 use plimsoll_hub::Source;
 use plimsoll_kernels::Capability;
-use plimsoll_model::{Dtype, ModelError, ResolvedModel, config::ModelSpec, headers::Headers};
+use plimsoll_model::{ModelError, ResolvedModel, config::ModelSpec, headers::Headers};
 use plimsoll_plan::{
-    DeviceMemory, DoesNotFit, MemoryPlan, Planner, Processor, Target, Way, WorkerPlan,
-    judge_choices, kv_bytes_per_sequence, kv_bytes_per_token,
-    options::{ModelOptions, PlanOptions},
-    split_layers, state_bytes,
+    DeviceMemory, Processor, judge_choices,
+    models::{ModelEntry, ModelOptions},
+    options::PlanOptions,
+    sharing::{HostClaim, host_shares},
 };
-use plimsoll_units::{Bytes, Tokens};
-use serde_json::{Map, Value, json};
+use plimsoll_units::Bytes;
 
 use super::{
     client,
-    placements::{self, AtContext},
+    plan_answer::{Answer, Question},
+    plan_together,
 };
-
-const BAR_WIDTH: usize = 60;
 
 #[derive(Args)]
 pub struct Plan {
+    /// The same as --model
+    #[arg(id = "positional", value_name = "MODEL")]
+    positional: Vec<String>,
+
     /// The card's memory, such as 12GiB, or 12GiB+24GiB for a model that is split over two cards
     #[arg(
         long,
         env = "PLIMSOLL_VRAM",
         value_name = "SIZE",
         value_delimiter = '+',
+        value_parser = card_size,
         required = true
     )]
     vram: Vec<Bytes>,
@@ -53,43 +56,77 @@ pub struct Plan {
     options: PlanOptions,
 }
 
-struct Answer {
-    dtype: Dtype,
-    quantization: Option<String>,
-    parameters: usize,
-    skips_towers: bool,
-    layers: usize,
-    /// The layers that a worker with these flags would start with on the CPU, in whole or in part.
-    offloaded_layers: usize,
-    /// The context that such a worker would offer, and where it would have its weights.
-    offered_context: Tokens,
-    placements: Vec<AtContext>,
-    /// Changes that would make the model fit, or give it more context.
-    ways: Vec<Way>,
-    kv_bytes_per_token: Bytes,
-    kv_bytes_per_sequence: Bytes,
-    /// One copy of a sequence's recurrent state. `kv_bytes_per_sequence` counts two.
-    state_bytes: Bytes,
-    model_context: Tokens,
-    /// What the GPU alone would hold with no `--context`, or with it if that is more.
-    max_context: Tokens,
-    /// The least memory with which a worker starts.
-    needed: Bytes,
-    /// The plan for the whole model on the GPU, or why there is none.
-    outcome: Result<MemoryPlan, Box<DoesNotFit>>,
+/// No card is so small that a bare number under a million could be its bytes.
+fn card_size(text: &str) -> Result<Bytes, String> {
+    match text.trim().parse::<f64>() {
+        Ok(number) if (1.0..1024.0).contains(&number) => {
+            Err(format!("give the unit too, as in {number}GiB"))
+        }
+        Ok(number) if (1024.0..1e6).contains(&number) => {
+            Err(format!("give the unit too, as in {number}MiB"))
+        }
+        _ => text.parse(),
+    }
 }
 
 impl Plan {
     pub async fn run(self) -> Result<()> {
-        let mut source = Source::new(&self.model.model, self.model.revision())?;
+        let models = self.model.clone().with_positional(self.positional.clone());
+        let entries = models.entries().map_err(Error::msg)?;
+        let text = if let [only] = &entries[..] {
+            let answer = self.question(only).await?.answer()?;
+            if self.json {
+                serde_json::to_string_pretty(&answer.json())?
+            } else {
+                answer.text()
+            }
+        } else {
+            let answers = self.answer_several(&entries).await?;
+            let memory = self.memories()[0];
+            if self.json {
+                serde_json::to_string_pretty(&plan_together::json(&answers, memory))?
+            } else {
+                plan_together::text(&answers, memory)
+            }
+        };
+        Ok(client::print(&(text + "\n"))?)
+    }
+
+    /// Each model is planned as if it had the card to itself, with its part of `--host-memory`.
+    async fn answer_several(&self, entries: &[ModelEntry]) -> Result<Vec<Answer>> {
+        ensure!(
+            self.vram.len() == 1,
+            "a worker that is split over cards serves one model"
+        );
+        let mut questions = Vec::new();
+        let mut claims = Vec::new();
+        for entry in entries {
+            let question = self
+                .question(entry)
+                .await
+                .with_context(|| entry.name.clone())?;
+            claims.push(HostClaim {
+                parameters: question.model.parameters(),
+                asked: entry.own_host_memory(),
+            });
+            questions.push(question);
+        }
+        let shares = host_shares(&claims, self.memories()[0], true, &self.options);
+        let mut answers = Vec::new();
+        for (mut question, share) in questions.into_iter().zip(shares) {
+            question.options.host_memory = question.options.host_memory.and(Some(share.own));
+            answers.push(question.answer().with_context(|| question.name.clone())?);
+        }
+        Ok(answers)
+    }
+
+    async fn question(&self, entry: &ModelEntry) -> Result<Question> {
+        let options = entry.options(&self.options).map_err(Error::msg)?;
+        let processor = Processor::Card(self.capability);
+        let mut source = Source::new(&entry.source, entry.revision.as_deref())?;
         let path = match source.fetch_config().await {
             Err(ModelError::NoChoice(mut choices)) => {
-                judge_choices(
-                    &mut choices,
-                    self.processor(),
-                    &self.memories(),
-                    &self.options,
-                );
+                judge_choices(&mut choices, processor, &self.memories(), &options);
                 bail!("{choices}");
             }
             fetched => fetched?,
@@ -102,18 +139,18 @@ impl Plan {
         } else {
             ResolvedModel::from_config(spec)
         };
-        let model = self.options.apply_to(&stored).map_err(Error::msg)?;
-        let answer = self.answer(&model)?;
-        let text = if self.json {
-            serde_json::to_string_pretty(&answer.json())?
-        } else {
-            self.describe(&answer)
-        };
-        Ok(client::print(&(text + "\n"))?)
-    }
-
-    fn processor(&self) -> Processor {
-        Processor::Card(self.capability)
+        let mut adapters = Vec::new();
+        for lora in &entry.loras {
+            adapters.push(plimsoll_hub::adapter(&lora.name, &lora.source).await?);
+        }
+        let adapted = stored.with_adapters(&adapters)?;
+        Ok(Question {
+            name: entry.name.clone(),
+            model: options.apply_to(&adapted).map_err(Error::msg)?,
+            options,
+            processor,
+            memories: self.memories(),
+        })
     }
 
     fn memories(&self) -> Vec<DeviceMemory> {
@@ -121,258 +158,4 @@ impl Plan {
         let empty_card = |&vram| DeviceMemory::on_empty_card(limit.min(vram));
         self.vram.iter().map(empty_card).collect()
     }
-
-    fn answer(&self, model: &ResolvedModel) -> Result<Answer> {
-        let target =
-            Target::new(model, self.processor(), Dtype::F16, &self.options).map_err(Error::msg)?;
-        let memories = self.memories();
-        let planner = Planner {
-            other_gpus: &split_layers(model, &target, &memories).map_err(Error::msg)?,
-            ..Planner::new(model, &target, memories[0])
-        };
-        let whole = planner.whole();
-        let outcome = planner.plan(&whole);
-
-        let any_context = Target {
-            context: None,
-            ..target.clone()
-        };
-        let without_context_flag = Planner {
-            target: &any_context,
-            ..planner
-        };
-        let without_context_flag = without_context_flag.plan(&whole);
-        let plans = outcome.iter().chain(&without_context_flag);
-        let max_context = plans.map(|plan| plan.max_context).max().unwrap_or_default();
-        let plans = WorkerPlan::new(&planner).ok();
-        let at_start = plans.as_ref().map(|plans| plans.for_context(Tokens(0)));
-        let at_contexts = |plans| placements::at_contexts(model, &target, plans);
-        Ok(Answer {
-            dtype: target.dtype,
-            quantization: model.quantization(),
-            parameters: model.parameters(),
-            skips_towers: model.skips_towers,
-            layers: model.layers.len(),
-            offloaded_layers: at_start.map_or(0, MemoryPlan::offloaded_layers),
-            offered_context: plans.as_ref().map_or(Tokens(0), WorkerPlan::max_context),
-            placements: plans.iter().flat_map(at_contexts).collect(),
-            ways: planner.ways(),
-            kv_bytes_per_token: kv_bytes_per_token(model, target.dtype),
-            kv_bytes_per_sequence: kv_bytes_per_sequence(model, target.dtype),
-            state_bytes: state_bytes(model),
-            model_context: model.max_positions,
-            max_context,
-            needed: planner.least_memory(),
-            outcome,
-        })
-    }
-
-    fn describe(&self, answer: &Answer) -> String {
-        let Answer {
-            dtype,
-            model_context,
-            max_context,
-            needed,
-            ..
-        } = answer;
-        let needed = needed.rounded_up();
-        let plan = answer.plan();
-        let verdict = if answer.outcome.is_ok() {
-            "fits"
-        } else {
-            "does not fit"
-        };
-        let limit = plan.memory.limit;
-        let precision = answer.quantization.clone().unwrap_or(dtype.to_string());
-        let mut lines = vec![
-            format!("{} in {precision} {verdict} in {limit}.", self.model.name()),
-            String::new(),
-        ];
-        lines.extend(chart(plan));
-        lines.push(String::new());
-        if self.vram.len() > 1 {
-            let cards = self.vram.iter().zip(plan.placement.layers_per_device());
-            let parts: Vec<_> = cards
-                .map(|(vram, layers)| format!("{layers} in {vram}"))
-                .collect();
-            lines.push(format!("Layers           {}", parts.join(", ")));
-        }
-        match &answer.outcome {
-            Ok(plan) => {
-                let step = plan.step();
-                let on_host = match plan.host {
-                    Some(_) => "per-layer embeddings and grammars",
-                    None => "images and grammars",
-                };
-                lines.extend([
-                    format!(
-                        "Longest context  {max_context}; the model allows {}",
-                        model_context.0
-                    ),
-                    format!(
-                        "Streams at once  {} of {}, and up to {} shorter ones",
-                        plan.streams(),
-                        plan.max_context,
-                        plan.streams_of(Tokens(1))
-                    ),
-                    format!("KV cache         {}", answer.kv_cache()),
-                    format!("Step             up to {}", step.tokens),
-                    format!("Least memory     {needed}"),
-                    format!("Host memory      up to {} for {on_host}", plan.host_peak()),
-                ]);
-                let longest = plan.longest_possible().min(*model_context);
-                if longest > *max_context && self.options.kv_cache_tokens.is_none() {
-                    lines.push(format!(
-                        "\n--context {} also fits, with shorter steps and fewer streams.",
-                        longest.0
-                    ));
-                }
-                if !answer.ways.is_empty() {
-                    lines.push("\nIt would have a longer context with:".to_owned());
-                    lines.extend(answer.ways.iter().map(|way| answer.describe(way)));
-                }
-            }
-            Err(refusal) => {
-                lines.push(format!(
-                    "It needs {needed} with a context of {}. It would fit with:",
-                    plan.max_context
-                ));
-                lines.extend(answer.ways.iter().map(|way| answer.describe(way)));
-                lines.extend(refusal.remedies().last().map(|more| format!("  {more}")));
-            }
-        }
-        if answer.skips_towers {
-            let note = "\nOnly the model's text is served, so its towers for images or sound take \
-                        no memory.";
-            lines.push(note.to_owned());
-        }
-        lines.extend(placements::describe(&answer.placements));
-        lines.join("\n")
-    }
-}
-
-impl Answer {
-    fn plan(&self) -> &MemoryPlan {
-        self.outcome
-            .as_ref()
-            .unwrap_or_else(|refusal| &refusal.leanest)
-    }
-
-    fn kv_cache(&self) -> String {
-        let plan = self.plan();
-        let tokens = plan.kv_cache_tokens();
-        let per_token = self.kv_bytes_per_token;
-        let per_sequence = self.kv_bytes_per_sequence;
-        match (per_token, per_sequence) {
-            (_, Bytes(0)) => format!("up to {tokens}, at {per_token} each"),
-            (Bytes(0), _) => {
-                format!("up to {tokens}, and a stream holds at most {per_sequence} of it")
-            }
-            _ => format!(
-                "up to {} of one stream, at {per_token} each and at most {per_sequence} more for \
-                 the stream",
-                plan.cache_cost.longest_sequence(plan.pages)
-            ),
-        }
-    }
-
-    fn describe(&self, Way { flags, plan }: &Way) -> String {
-        let offloading = plan.host.as_ref().filter(|host| host.layers > 0);
-        let host = offloading.map(|host| {
-            let memory = host.total(plan.pages).rounded_up();
-            format!(
-                "; {} of {} layers on the CPU, in up to {memory} of host memory",
-                host.layers, self.layers
-            )
-        });
-        format!(
-            "  {flags:<22} {} of weights, and a context of {}{}",
-            plan.weights,
-            plan.max_context,
-            host.unwrap_or_default()
-        )
-    }
-
-    fn json(&self) -> Value {
-        let plan = self.plan();
-        let fits = self.outcome.is_ok();
-        let mut fields = Map::new();
-        fields.insert("fits".to_owned(), fits.into());
-        for (name, bytes) in plan.parts() {
-            let key = format!("{}_bytes", name.to_lowercase().replace(' ', "_"));
-            fields.insert(key, bytes.0.into());
-        }
-        let remedies = match &self.outcome {
-            Ok(_) => Vec::new(),
-            Err(refusal) => refusal.remedies(),
-        };
-        let rest = [
-            ("limit_bytes", json!(plan.memory.limit.0)),
-            ("needed_bytes", json!(self.needed.0)),
-            ("dtype", json!(self.dtype.to_string())),
-            ("kv_bytes_per_token", json!(self.kv_bytes_per_token.0)),
-            ("kv_bytes_per_sequence", json!(self.kv_bytes_per_sequence.0)),
-            ("state_bytes", json!(self.state_bytes.0)),
-            ("parameters", json!(self.parameters)),
-            ("max_context_tokens", json!(self.max_context.0)),
-            ("offered_context_tokens", json!(self.offered_context.0)),
-            (
-                "placements",
-                self.placements.iter().map(AtContext::json).collect(),
-            ),
-            ("context_tokens", json!(plan.max_context.0)),
-            ("streams", json!(if fits { plan.streams() } else { 0 })),
-            ("step_tokens", json!(plan.step().tokens.0)),
-            ("remedies", json!(remedies)),
-            ("quantization", json!(self.quantization)),
-            ("layers", json!(self.layers)),
-            ("layers_per_gpu", json!(plan.placement.layers_per_device())),
-            ("offloaded_layers", json!(self.offloaded_layers)),
-            ("host_planned_peak_bytes", json!(plan.host_peak().0)),
-            ("ways", self.ways.iter().map(way_json).collect()),
-        ];
-        fields.extend(rest.map(|(name, value)| (name.to_owned(), value)));
-        fields.into()
-    }
-}
-
-fn way_json(Way { flags, plan }: &Way) -> Value {
-    json!({
-        "flags": flags,
-        "weights_bytes": plan.weights.0,
-        "max_context_tokens": plan.max_context.0,
-        "offloaded_layers": plan.offloaded_layers(),
-        "host_bytes": plan.host_total().0,
-        "host_planned_peak_bytes": plan.host_peak().0,
-    })
-}
-
-/// One row for each part, starting where the one before it ends, with a line at the limit.
-fn chart(plan: &MemoryPlan) -> Vec<String> {
-    let limit = plan.memory.limit;
-    let total = plan.total();
-    let column =
-        |bytes: Bytes| (bytes.0 as f64 / limit.max(total).0 as f64 * BAR_WIDTH as f64) as usize;
-    let mut parts = plan.parts();
-    let unused = limit.saturating_sub(total);
-    if unused >= Bytes::mib(1) {
-        parts.push(("unused", unused));
-    }
-
-    let mut rows = Vec::new();
-    let mut start = Bytes(0);
-    for (name, bytes) in parts {
-        let end = start + bytes;
-        let first_column = column(start).min(BAR_WIDTH - 1);
-        let filled = first_column..column(end).max(first_column + 1);
-        let ink = if name == "unused" { '░' } else { '█' };
-        let mut bar: Vec<char> = (0..BAR_WIDTH)
-            .map(|at| if filled.contains(&at) { ink } else { ' ' })
-            .collect();
-        bar.insert(column(limit), '│');
-        let bar = String::from_iter(bar);
-        rows.push(format!("  {name:<9} {bytes:>10}  {}", bar.trim_end()));
-        start = end;
-    }
-    rows
 }

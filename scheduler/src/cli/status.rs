@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::{Args, builder::BoolishValueParser};
-use plimsoll_proto::v1::{GetStatusRequest, GetStatusResponse, Memory, WorkerStatus};
+use plimsoll_proto::v1::{GetStatusResponse, Memory, ModelStatus, WorkerModel, WorkerStatus};
 use plimsoll_units::Bytes;
 
 use super::client::{self, Connection};
@@ -20,8 +20,7 @@ pub struct Status {
 impl Status {
     pub async fn run(self) -> Result<()> {
         let mut client = self.connection.open().await?;
-        let status = client.get_status(GetStatusRequest {}).await;
-        let status = status.map_err(client::explain)?.into_inner();
+        let status = client::status(&mut client).await?;
         let text = if self.json {
             serde_json::to_string_pretty(&status)?
         } else {
@@ -41,15 +40,50 @@ fn describe(status: &GetStatusResponse) -> String {
         };
         summary.push(state.to_owned());
     }
-    for model in &status.models {
-        summary.push(format!(
-            "{}: {} running, {} waiting",
-            model.name, model.requests_running, model.requests_waiting
-        ));
-    }
+    summary.extend(status.models.iter().map(describe_model));
+    summary.extend(
+        status
+            .bottlenecks
+            .iter()
+            .map(|sentence| format!("Bottleneck: {sentence}")),
+    );
     let mut paragraphs = vec![summary.join("\n")];
     paragraphs.extend(status.workers.iter().map(describe_worker));
     paragraphs.join("\n\n")
+}
+
+fn describe_model(model: &ModelStatus) -> String {
+    let name = &model.name;
+    if !model.problem.is_empty() {
+        return format!("{name}: cannot be served: {}", model.problem);
+    }
+    if !model.parent.is_empty() {
+        return format!("{name}: an adapter of {}", model.parent);
+    }
+    let no_worker = if model.workers_ready == 0 {
+        ", and no worker is ready"
+    } else {
+        ""
+    };
+    format!(
+        "{name}: {} running, {} waiting{no_worker}",
+        model.requests_running, model.requests_waiting
+    )
+}
+
+fn model_line(model: &WorkerModel) -> String {
+    let details = match model.state.as_str() {
+        "failed" => model.problem.clone(),
+        _ => format!(
+            "weights {}, KV cache {}, {} running, {} load(s), context {}",
+            Bytes(model.weights_bytes),
+            Bytes(model.kv_cache_bytes),
+            model.requests_running,
+            model.loads,
+            model.max_context_tokens
+        ),
+    };
+    format!("  {:<8}  {}: {details}", model.state, model.name)
 }
 
 fn describe_worker(worker: &WorkerStatus) -> String {
@@ -68,6 +102,9 @@ fn describe_worker(worker: &WorkerStatus) -> String {
         "  requests  {running} running, {} accepted, {} preemptions, {} recoveries",
         worker.requests_accepted, worker.preemptions, worker.oom_recoveries
     ));
+    if worker.models.len() > 1 {
+        lines.extend(worker.models.iter().map(model_line));
+    }
     if worker.offloaded_layers > 0 {
         lines.push(format!(
             "  offload   {} of {} layers run on the CPU{}, in {} of host memory; planned {}",
@@ -129,6 +166,16 @@ fn offloaded_parts(worker: &WorkerStatus) -> String {
 }
 
 fn heading(worker: &WorkerStatus) -> String {
+    if worker.models.len() > 1 {
+        return format!(
+            "worker {}: {} models on {}, backend {}, pid {}",
+            worker.name,
+            worker.models.len(),
+            worker.device,
+            worker.backend,
+            worker.pid
+        );
+    }
     let precision = if worker.quantization.is_empty() {
         worker.dtype.clone()
     } else {
@@ -160,11 +207,13 @@ fn kv_cache_line(worker: &WorkerStatus) -> String {
     let size = worker.kv_cache_tokens;
     let available = worker.kv_cache_available_tokens;
     let mut line = format!(
-        "  KV cache  {}  {used} of {size} tokens, {} more cached; context {}",
+        "  KV cache  {}  {used} of {size} tokens, {} more cached",
         bar(used, size),
-        worker.prefix_cache_tokens,
-        worker.max_context_tokens
+        worker.prefix_cache_tokens
     );
+    if worker.models.len() <= 1 {
+        line += &format!("; context {}", worker.max_context_tokens);
+    }
     if worker.host_prefix_cache_tokens > 0 {
         line += &format!("; {} cached on the host", worker.host_prefix_cache_tokens);
     }

@@ -24,9 +24,12 @@ use crate::admission::Capacity;
 /// a loss, and fails, has found the worker dead and has not killed it.
 const SAME_LOSS_WINDOW: Duration = Duration::from_secs(1);
 
+/// The way to one model of a worker.
 #[derive(Clone)]
 pub struct Link {
     pub capacity: Capacity,
+    /// The model's index among those of its worker.
+    model: u32,
     client: Client,
     lost: CancellationToken,
     last_loss: LastLoss,
@@ -58,10 +61,20 @@ impl Link {
     pub(super) fn new(capacity: Capacity, client: Client) -> Self {
         Self {
             capacity,
+            model: 0,
             client,
             lost: CancellationToken::new(),
             last_loss: LastLoss::default(),
             streams: TaskTracker::new(),
+        }
+    }
+
+    /// The link to another model of the same worker. The two are lost together.
+    pub(super) fn to_model(&self, model: u32, capacity: Capacity) -> Self {
+        Self {
+            capacity,
+            model,
+            ..self.clone()
         }
     }
 
@@ -102,7 +115,10 @@ impl Link {
         let call = Request::from_parts(
             MetadataMap::from_headers(headers),
             Extensions::new(),
-            request,
+            proto::GenerateRequest {
+                model: self.model,
+                ..request
+            },
         );
         // Each stream has a child token, so that streams do not contend for the lock of one.
         let lost = self.lost.child_token();

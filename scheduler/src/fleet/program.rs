@@ -30,6 +30,9 @@ pub fn start_worker(
             command.env_remove(name);
         }
     }
+    if logs.is_quiet {
+        command.env("PLIMSOLL_LOG", logs.directives());
+    }
     if logs.log_format == LogFormat::Json {
         command.env("PLIMSOLL_LOG_FORMAT", "json");
     }
@@ -55,7 +58,8 @@ pub fn exit_reason(output: &str, status: ExitStatus) -> String {
         None if status.code() == Some(NO_LIBRARY) => format!(
             "{WORKER} cannot load libtorch, which must be in ../lib/plimsoll beside it, or where \
              it was at the build; in Plimsoll's source, `make libtorch` fetches it again, and \
-             `make install` installs it with the programs"
+             `make install` installs it with the programs. A wheel takes it from the torch in its \
+             Python environment"
         ),
         None => format!("it ended with {status}"),
     }

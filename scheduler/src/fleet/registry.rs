@@ -91,10 +91,8 @@ impl Fleet {
                 .unwrap_or(usize::MAX)
         };
         let versions = self.catalog.named(name)?;
-        versions
-            .into_iter()
-            .min_by_key(requests_per_1000_workers)
-            .ok_or(Failure::NoWorker)
+        let least_busy = versions.into_iter().min_by_key(requests_per_1000_workers);
+        least_busy.ok_or(Failure::NoWorker)
     }
 
     /// The connection to a worker, if the worker is still in the fleet.
@@ -156,6 +154,13 @@ impl WorkerEntry {
         let earlier = self.fleet.statuses.insert(self.number, status);
         if earlier.is_none_or(|earlier| earlier.ready != ready) {
             self.fleet.publish_readiness();
+        }
+    }
+
+    /// Says how far a worker that is not ready yet has come.
+    pub(super) fn set_progress(&self, progress: &str) {
+        if let Some(mut status) = self.fleet.statuses.get_mut(&self.number) {
+            progress.clone_into(&mut status.problem);
         }
     }
 

@@ -1,21 +1,13 @@
 //! Runs one worker process for each device of this machine, or for each group of its GPUs.
 
-use std::{
-    ffi::OsStr,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    process::Output,
-    slice,
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, process::Output, slice, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
-use plimsoll_model::{ModelError, headers::Headers};
 use plimsoll_plan::{
     device::{DeviceChoice, WorkerDevices},
-    options::{EngineOptions, ModelOptions, Offload},
+    models::ModelEntry,
+    options::{EngineOptions, Offload},
 };
 use plimsoll_telemetry::LogOptions;
 use tokio::{
@@ -40,12 +32,11 @@ const MIN_BACKOFF: Duration = Duration::from_millis(250);
 /// The pause before a restart doubles up to this. It is reset once a worker has run for as long.
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-#[derive(Clone)]
 pub struct Supervisor {
     /// One entry for each worker.
-    devices: Vec<WorkerDevices>,
-    model: ModelOptions,
-    engine: EngineOptions,
+    pub(super) devices: Vec<WorkerDevices>,
+    pub(super) models: Vec<ModelEntry>,
+    pub(super) engine: EngineOptions,
     logs: LogOptions,
     /// How long a worker that is sent SIGTERM itself may take to drain.
     drain_timeout: Duration,
@@ -56,7 +47,7 @@ impl Supervisor {
     /// Asks the worker program for the devices, so that a wrong one fails before any download.
     pub async fn new(
         asked: &[WorkerDevices],
-        model: ModelOptions,
+        models: Vec<ModelEntry>,
         engine: EngineOptions,
         logs: LogOptions,
         drain_timeout: Duration,
@@ -73,30 +64,33 @@ impl Supervisor {
         }
         let mut supervisor = Self {
             devices,
-            model,
+            models,
             engine,
             logs,
             drain_timeout,
             dialer: Dialer::with_new_secret(),
         };
-        if asked == [DeviceChoice::Auto.into()] && supervisor.devices.len() > 1 {
+        if asked == [DeviceChoice::Auto.into()]
+            && supervisor.devices.len() > 1
+            && supervisor.models.len() == 1
+        {
             supervisor.split_if_needed().await?;
         }
-        let num_workers = supervisor.devices.len();
-        if num_workers > 1 && supervisor.engine.threads.is_none() {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            supervisor.engine.threads = Some((cores / num_workers).clamp(1, 1024) as u16);
-        }
         Ok(supervisor)
+    }
+
+    /// One user needs no replicas.
+    pub fn keep_one_worker(&mut self) {
+        self.devices.truncate(1);
     }
 
     /// If no GPU holds the model alone, this joins them in the smallest equal groups that do. If
     /// even all of them together need offload, they become one group.
     async fn split_if_needed(&mut self) -> Result<()> {
-        let mut without_offload = self.clone();
-        without_offload.engine.plan.offload = Offload::Never;
+        let mut without_offload = self.engine.clone();
+        without_offload.plan.offload = Offload::Never;
         for gpu in &self.devices {
-            if without_offload.can_run(slice::from_ref(gpu)).await? {
+            if self.can_run(slice::from_ref(gpu), &without_offload).await? {
                 return Ok(());
             }
         }
@@ -108,12 +102,12 @@ impl Supervisor {
             let Ok(groups) = groups.collect::<Result<Vec<_>, _>>() else {
                 break;
             };
-            let judge = if size < gpus.len() {
+            let options = if size < gpus.len() {
                 &without_offload
             } else {
-                &*self
+                &self.engine
             };
-            if judge.can_run(&groups).await? {
+            if self.can_run(&groups, options).await? {
                 let names: Vec<_> = groups.iter().map(ToString::to_string).collect();
                 tracing::info!(
                     "the model fits no card alone, so it is split, as with --device {}",
@@ -127,11 +121,10 @@ impl Supervisor {
     }
 
     /// Whether each of these workers would start, by the model's config.
-    async fn can_run(&self, workers: &[WorkerDevices]) -> Result<bool> {
-        let model = OsStr::new(&self.model.model);
+    async fn can_run(&self, workers: &[WorkerDevices], options: &EngineOptions) -> Result<bool> {
         for devices in workers {
             if self
-                .refusal(devices, model, self.model.revision())
+                .refusal(devices, &self.models[0], options)
                 .await?
                 .is_some()
             {
@@ -149,19 +142,24 @@ impl Supervisor {
     pub async fn run(&self, fleet: &Arc<Fleet>, shutdown: &CancellationToken) -> Result<()> {
         let mut entries = Vec::new();
         for (index, device) in self.devices.iter().enumerate() {
-            entries.push(fleet.add_entry(index.to_string(), device.to_string()));
+            entries.push(Arc::new(
+                fleet.add_entry(index.to_string(), device.to_string()),
+            ));
         }
-        let Some(fetched) = shutdown.run_until_cancelled(self.fetch_model()).await else {
+        let Some(fetched) = shutdown
+            .run_until_cancelled(self.fetch_models(&entries))
+            .await
+        else {
             return Ok(());
         };
-        let folder = fetched?;
+        let models = fetched?;
         let workers = self
             .devices
             .iter()
             .zip(&entries)
             .map(async |(device, entry)| {
                 let _stop_the_others = shutdown.drop_guard_ref();
-                self.keep_running(device, &folder, entry, shutdown).await
+                self.keep_running(device, &models, entry, shutdown).await
             });
         join_all(workers).await.into_iter().collect()
     }
@@ -171,18 +169,18 @@ impl Supervisor {
     async fn keep_running(
         &self,
         device: &WorkerDevices,
-        folder: &Path,
+        models: &[ModelEntry],
         entry: &WorkerEntry,
         shutdown: &CancellationToken,
     ) -> Result<()> {
         let mut last_backoff: Option<Duration> = None;
         while !shutdown.is_cancelled() {
             let started = Instant::now();
-            let (problem, has_lasted) = match self.run_once(device, folder, entry, shutdown).await {
+            let (problem, has_lasted) = match self.run_once(device, models, entry, shutdown).await {
                 Ok(None) => break,
                 Ok(Some(problem)) => (problem, started.elapsed() >= MAX_BACKOFF),
                 Err(error) if last_backoff.is_none() => {
-                    return Err(error.context(format!("the worker for {device} could not start")));
+                    bail!("{error:#}; so the worker for {device} could not start");
                 }
                 Err(error) => (format!("its last start failed: {error:#}"), false),
             };
@@ -202,51 +200,40 @@ impl Supervisor {
     async fn run_once(
         &self,
         device: &WorkerDevices,
-        folder: &Path,
+        models: &[ModelEntry],
         entry: &WorkerEntry,
         shutdown: &CancellationToken,
     ) -> Result<Option<String>> {
-        let mut child = self.spawn(device, folder.as_os_str(), &["--listen=127.0.0.1:0"])?;
+        let mut child = self.spawn(
+            device,
+            models,
+            &self.options_of_each(),
+            "--listen=127.0.0.1:0",
+        )?;
         let monitoring = monitor(&mut child, entry, &self.dialer, self.engine.step_timeout);
         let outcome = shutdown.run_until_cancelled(monitoring).await;
         let _ = child.kill().await;
         outcome.transpose()
     }
 
-    /// One download serves every worker and every restart. Weights that cannot fit are not
-    /// downloaded.
-    async fn fetch_model(&self) -> Result<PathBuf> {
-        let mut source = plimsoll_hub::Source::new(&self.model.model, self.model.revision())?;
-        let path = match source.fetch_config().await {
-            Err(ModelError::NoChoice(choices)) => {
-                // A worker lists the files again, and says which would fit its device.
-                let model = OsStr::new(&self.model.model);
-                let judged = self.refusal(&self.devices[0], model, self.model.revision());
-                bail!("{}", judged.await?.unwrap_or(choices.to_string()));
-            }
-            fetched => std::path::absolute(fetched?)?,
-        };
-        if !Headers::are_in(&path) {
-            for device in &self.devices {
-                if let Some(cause) = self.refusal(device, path.as_os_str(), None).await? {
-                    bail!(
-                        "the model cannot run on {device}, so its weights were not fetched: {cause}"
-                    );
-                }
-            }
+    /// Several workers share the cores out, unless `--threads` says otherwise.
+    fn options_of_each(&self) -> EngineOptions {
+        let mut options = self.engine.clone();
+        if self.devices.len() > 1 && options.threads.is_none() {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            options.threads = Some((cores / self.devices.len()).clamp(1, 1024) as u16);
         }
-        Ok(std::path::absolute(source.fetch_all().await?)?)
+        options
     }
 
-    /// Asks a worker whether the model can run on a device, and returns why not.
-    async fn refusal(
+    /// Asks a worker whether a model can run on a device, and returns why not.
+    pub(super) async fn refusal(
         &self,
         device: &WorkerDevices,
-        model: &OsStr,
-        revision: Option<&str>,
+        model: &ModelEntry,
+        options: &EngineOptions,
     ) -> Result<Option<String>> {
-        let revision = format!("--revision={}", revision.unwrap_or_default());
-        let check = self.spawn(device, model, &["--check", &revision])?;
+        let check = self.spawn(device, slice::from_ref(model), options, "--check")?;
         let output = output_of(check, self.engine.step_timeout)
             .await
             .with_context(|| format!("cannot ask {WORKER} whether the model fits"))?;
@@ -254,19 +241,28 @@ impl Supervisor {
         Ok((!output.status.success()).then_some(cause))
     }
 
-    fn spawn(&self, device: &WorkerDevices, model: &OsStr, flags: &[&str]) -> Result<Child> {
+    fn spawn(
+        &self,
+        device: &WorkerDevices,
+        models: &[ModelEntry],
+        options: &EngineOptions,
+        flag: &str,
+    ) -> Result<Child> {
+        let entries: Vec<_> = models
+            .iter()
+            .map(serde_json::to_string)
+            .collect::<Result<_, _>>()?;
         start_worker(self.logs, |worker| {
             if let Some(secret) = &self.dialer.secret {
                 worker.env("PLIMSOLL_WORKER_SECRET", secret.reveal());
             }
             let drain_seconds = self.drain_timeout.as_secs_f64();
             worker.arg(format!("--drain-timeout={drain_seconds}"));
-            worker.args(flags);
+            worker.arg(flag);
             worker.arg(format!("--device={device}"));
             worker.arg(format!("--parent={}", std::process::id()));
-            worker.arg(format!("--model-name={}", self.model.name()));
-            worker.arg("--model").arg(model);
-            worker.args(self.engine.to_args())
+            worker.args(entries.iter().map(|entry| format!("--entry={entry}")));
+            worker.args(options.to_args())
         })
     }
 }
@@ -308,7 +304,12 @@ async fn monitor(
 ) -> Result<String> {
     let mut output = BufReader::new(child.stdout.take().context("its output is not piped")?);
     let pid = child.id();
-    let socket_addr = unless_stuck(pid, step_timeout, wait_for_address(child, &mut output)).await?;
+    let socket_addr = unless_stuck(
+        pid,
+        step_timeout,
+        wait_for_address(child, &mut output, entry),
+    )
+    .await?;
 
     let address = socket_addr
         .to_string()
@@ -325,16 +326,23 @@ async fn monitor(
     time::timeout(EXIT_GRACE, exit).await.unwrap_or(Ok(problem))
 }
 
-/// A worker prints its address once it is ready, or else its error.
+/// A worker prints its progress, and then its address once it is ready, or else its error.
 async fn wait_for_address(
     child: &mut Child,
     output: &mut BufReader<ChildStdout>,
+    entry: &WorkerEntry,
 ) -> Result<SocketAddr> {
-    let mut first_line = String::new();
-    output.read_line(&mut first_line).await?;
-    match first_line.trim().parse() {
-        Ok(address) => Ok(address),
-        Err(_) => bail!(wait_for_exit(child, output, first_line).await?),
+    loop {
+        let mut line = String::new();
+        output.read_line(&mut line).await?;
+        if let Some(progress) = line.strip_prefix("progress: ") {
+            entry.set_progress(progress.trim());
+            continue;
+        }
+        return match line.trim().parse() {
+            Ok(address) => Ok(address),
+            Err(_) => bail!(wait_for_exit(child, output, line).await?),
+        };
     }
 }
 

@@ -1,8 +1,11 @@
 //! Keeps a worker in the fleet for as long as its reports come.
 
-use std::{convert::Infallible, net::SocketAddr, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    convert::Infallible, iter, net::SocketAddr, sync::atomic::Ordering::Relaxed, time::Duration,
+};
 
 use anyhow::{Context, anyhow};
+use plimsoll_plan::models::MAX_MODELS;
 use plimsoll_proto::{WORKER_PROTOCOL_VERSION, v1::WorkerStatus, worker::v1 as proto};
 use plimsoll_units::{Bytes, Pages, Tokens};
 use prost::Message;
@@ -10,13 +13,14 @@ use tokio::time;
 use tonic::{Code, Status, Streaming};
 
 use super::{
-    Address, Dialer, Fleet, Link,
+    Address, Dialer, Link,
     description::WorkerDescription,
     dialer::{Client, root_cause},
+    membership::{Described, Membership},
     registry::WorkerEntry,
 };
 use crate::{
-    admission::{LeaseId, Report, WorkerId},
+    admission::{LeaseId, Report},
     request::footprint,
 };
 
@@ -65,15 +69,9 @@ pub(super) async fn follow(
     let Ok(handshake) = handshake.await else {
         return Err(Disconnect::Lost("it does not answer".to_owned()));
     };
-    let (description, client, reports) = handshake?;
-    let offer = fleet.catalog.offer(entry.number, description.model);
-    let model = offer.await.map_err(Disconnect::Unusable)?;
-
-    let id = WorkerId(model.id, fleet.next_number.fetch_add(1, Relaxed));
-    let link = Link::new(description.capacity, client);
-    fleet.links.insert(id, link.clone());
-    let _membership = Membership { fleet, id };
-    forward_reports(entry, id, &link, reports).await
+    let (described, client, reports) = handshake?;
+    let membership = Membership::join(entry, described, client).await?;
+    forward_reports(entry, &membership, reports).await
 }
 
 async fn handshake(
@@ -81,7 +79,7 @@ async fn handshake(
     address: &Address,
     socket_addr: SocketAddr,
     worker_timeout: Duration,
-) -> Result<(WorkerDescription, Client, Reports), Disconnect> {
+) -> Result<(Described, Client, Reports), Disconnect> {
     let connect = async || {
         let client = dialer.connect(address, socket_addr, worker_timeout).await;
         client.map_err(|error| Disconnect::Lost(format!("cannot connect: {}", error.root_cause())))
@@ -90,13 +88,26 @@ async fn handshake(
     // Reports get a connection of their own, so that they never wait behind tokens.
     let mut report_client = connect().await?;
     let reports = report_client.watch(proto::WatchRequest {}).await?;
-    let description = describe(&mut client).await?;
-    Ok((description, client, reports.into_inner()))
+    let described = describe_all(&mut client).await?;
+    Ok((described, client, reports.into_inner()))
 }
 
-async fn describe(client: &mut Client) -> Result<WorkerDescription, Disconnect> {
+async fn describe_all(client: &mut Client) -> Result<Described, Disconnect> {
+    let read = |wire| WorkerDescription::from_wire(wire).map_err(Disconnect::Unusable);
+    let first = describe(client, 0).await?;
+    let further_models = first.further_models.min(MAX_MODELS as u32);
+    let failed = first.failed_models.clone().into_iter().collect();
+    let mut models = vec![read(first)?];
+    for index in 1..=further_models {
+        models.push(read(describe(client, index).await?)?);
+    }
+    Ok(Described { models, failed })
+}
+
+async fn describe(client: &mut Client, model: u32) -> Result<proto::Description, Disconnect> {
     let request = proto::DescribeRequest {
         protocol_version: WORKER_PROTOCOL_VERSION,
+        model,
     };
     let mut pieces = client.describe(request).await?.into_inner();
     let mut encoded = Vec::new();
@@ -105,7 +116,6 @@ async fn describe(client: &mut Client) -> Result<WorkerDescription, Disconnect> 
     }
     proto::Description::decode(&*encoded)
         .context("its description cannot be read")
-        .and_then(WorkerDescription::from_wire)
         .map_err(Disconnect::Unusable)
 }
 
@@ -113,21 +123,28 @@ async fn describe(client: &mut Client) -> Result<WorkerDescription, Disconnect> 
 /// it is not draining and its address is in DNS.
 async fn forward_reports(
     entry: &WorkerEntry,
-    id: WorkerId,
-    link: &Link,
+    membership: &Membership<'_>,
     mut reports: Reports,
 ) -> Result<Infallible, Disconnect> {
     let fleet = &*entry.fleet;
     let mut was_open = false;
-    while let Some(latest) = next_report(&mut reports, fleet.worker_timeout).await? {
-        let report = report_from_wire(&latest);
-        let status = latest.status.unwrap_or_default();
+    while let Some(mut latest) = next_report(&mut reports, fleet.worker_timeout).await? {
+        let status = latest.status.take().unwrap_or_default();
         let is_unlisted = entry.unlisted.load(Relaxed);
         let is_open = !status.draining && !is_unlisted;
-        fleet.gate.update(|admission| match (was_open, is_open) {
-            (true, true) => admission.worker_reported(id, report),
-            (false, true) => admission.worker_joined(id, link.capacity.clone(), report),
-            (_, false) => admission.worker_left(id),
+        let of_models = iter::once(&latest).chain(&latest.further_models);
+        fleet.gate.update(|admission| {
+            for (index, wire) in of_models.enumerate() {
+                let Some(&(id, ref link)) = membership.models.get(&index) else {
+                    continue;
+                };
+                let report = report_from_wire(wire);
+                match (was_open, is_open) {
+                    (true, true) => admission.worker_reported(id, report),
+                    (false, true) => admission.worker_joined(id, link.capacity.clone(), report),
+                    (_, false) => admission.worker_left(id),
+                }
+            }
         });
         entry.set_status(WorkerStatus {
             draining: !is_open,
@@ -137,19 +154,20 @@ async fn forward_reports(
         let name = &entry.name;
         match (was_open, is_open) {
             (false, true) => {
-                let context = link.capacity.max_context;
+                let contexts = membership.links().map(|link| link.capacity.max_context);
+                let context = contexts.max().unwrap_or_default();
                 tracing::info!("worker {name} is ready, with a context of {context}");
                 warn_if_too_long_to_tokenize(context, fleet.max_request_memory);
             }
             (true, false) => tracing::info!("worker {name} is draining"),
-            (false, false) if is_unlisted && link.is_idle() => {
+            (false, false) if is_unlisted && membership.links().all(Link::is_idle) => {
                 return Err(Disconnect::Lost("its address has left DNS".to_owned()));
             }
             _ => {}
         }
         was_open = is_open;
     }
-    fleet.gate.update(|admission| admission.worker_left(id));
+    membership.stop_placements();
     time::sleep(LAST_TOKENS_GRACE).await;
     Err(Disconnect::Lost("it has stopped".to_owned()))
 }
@@ -171,24 +189,6 @@ async fn next_report(
     )))
 }
 
-/// A worker's time in the fleet. Dropping it stops new placements, and sends the worker's streams
-/// elsewhere.
-struct Membership<'a> {
-    fleet: &'a Fleet,
-    id: WorkerId,
-}
-
-impl Drop for Membership<'_> {
-    fn drop(&mut self) {
-        self.fleet
-            .gate
-            .update(|admission| admission.worker_left(self.id));
-        if let Some((_, link)) = self.fleet.links.remove(&self.id) {
-            link.disconnect();
-        }
-    }
-}
-
 fn report_from_wire(wire: &proto::WatchResponse) -> Report {
     Report {
         serial: wire.serial,
@@ -196,6 +196,8 @@ fn report_from_wire(wire: &proto::WatchResponse) -> Report {
         spare_sequences: wire.spare_sequences as usize,
         spare_image_bytes: Bytes(wire.spare_image_bytes),
         usable_pages: Pages(wire.usable_pages as usize),
+        is_unloaded: wire.is_unloaded,
+        missing_bytes: Bytes(wire.missing_bytes),
         leases: wire.leases.iter().copied().map(LeaseId).collect(),
     }
 }

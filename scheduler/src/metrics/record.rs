@@ -81,7 +81,13 @@ pub struct RequestRecord {
     generated: AtomicUsize,
     resumes: AtomicUsize,
     outcome: OnceLock<String>,
+    /// The field for which the request was refused.
+    field: OnceLock<String>,
+    first_token: OnceLock<Duration>,
+    cached: OnceLock<Tokens>,
 }
+
+const MAX_FIELD_CHARS: usize = 80;
 
 struct Started {
     prompt: Tokens,
@@ -115,6 +121,9 @@ impl RequestRecord {
             generated: AtomicUsize::new(0),
             resumes: AtomicUsize::new(0),
             outcome: OnceLock::new(),
+            field: OnceLock::new(),
+            first_token: OnceLock::new(),
+            cached: OnceLock::new(),
         }
     }
 
@@ -174,12 +183,14 @@ impl RequestRecord {
     }
 
     pub fn prefilled(&self, cached: Tokens) {
-        histogram!(FIRST_TOKEN, "model" => self.model.clone()).record(self.arrived.elapsed());
+        let first_token = *self.first_token.get_or_init(|| self.arrived.elapsed());
+        histogram!(FIRST_TOKEN, "model" => self.model.clone()).record(first_token);
         self.count_cached(cached);
     }
 
     /// Records the tokens that came from the prefix cache.
     pub fn count_cached(&self, cached: Tokens) {
+        let _ = self.cached.set(cached);
         counter!(CACHED_TOKENS, &self.labels()).increment(cached.0 as u64);
         self.note("gen_ai.usage.cache_read.input_tokens", cached.0 as i64);
     }
@@ -211,8 +222,13 @@ impl RequestRecord {
         let _ = self.outcome.set(finish_reason.to_owned());
     }
 
-    /// A failure's message may quote the request, so only its reason is kept.
+    /// A failure's message may quote the request, so only its reason and its field are kept.
     pub fn failed(&self, failure: &Failure) {
+        if let Failure::InvalidField { field, .. } | Failure::InvalidImage { field, .. } = failure {
+            let _ = self
+                .field
+                .set(field.chars().take(MAX_FIELD_CHARS).collect());
+        }
         let outcome = failure.reason().to_lowercase();
         self.note("error.type", outcome.clone());
         self.span.span().set_status(Status::error(outcome.clone()));
@@ -263,9 +279,12 @@ impl Drop for RequestRecord {
             tenant = self.caller.tenant.name,
             model = Some(&self.model).filter(|name| !name.is_empty()),
             outcome,
+            field = self.field.get(),
             prompt_tokens = started.map(|started| started.prompt.0),
             output_tokens = started.map(|_| generated),
             queued_ms = started.map(|started| started.queued.as_millis() as u64),
+            cached_tokens = self.cached.get().map(|cached| cached.0),
+            first_token_ms = self.first_token.get().map(|time| time.as_millis() as u64),
             total_ms = self.arrived.elapsed().as_millis() as u64,
             resumes = Some(self.resumes.load(Relaxed)).filter(|count| *count > 0),
             "request ended"

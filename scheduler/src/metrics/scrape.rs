@@ -102,6 +102,8 @@ const COUNTED_BY_WORKER: [Reading<WorkerStatus>; 4] = [
 const TENANT_WAITING: &str = "plimsoll_tenant_requests_waiting";
 const TENANT_RUNNING: &str = "plimsoll_tenant_requests_running";
 const WORKER_READY: &str = "plimsoll_worker_ready";
+const MODEL_LOADED: &str = "plimsoll_model_loaded";
+const MODEL_LOADS: &str = "plimsoll_model_loads_total";
 const MEMORY: &str = "plimsoll_device_memory_bytes";
 
 /// Renders the metrics that come from the status, in Prometheus's text format.
@@ -163,6 +165,19 @@ fn observe_worker(worker: &WorkerStatus) {
     for (name, help, read) in COUNTED_BY_WORKER {
         describe_counter!(name, help);
         counter!(name, &labels).absolute(read(worker) as u64);
+    }
+    describe_gauge!(
+        MODEL_LOADED,
+        "1 if a model's weights are on a worker's device."
+    );
+    describe_counter!(MODEL_LOADS, "Times that a worker loaded a model's weights.");
+    for model in &worker.models {
+        let labels = [
+            ("worker", worker.name.clone()),
+            ("model", model.name.clone()),
+        ];
+        gauge!(MODEL_LOADED, &labels).set(u8::from(model.state == "loaded"));
+        counter!(MODEL_LOADS, &labels).absolute(model.loads);
     }
     describe_gauge!(MEMORY, "A worker's memory, by kind.");
     for (kind, bytes) in [

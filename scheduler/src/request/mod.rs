@@ -42,7 +42,7 @@ pub use self::{
         MAX_MESSAGES, MAX_PARTS, MAX_POOLED_INPUTS, MAX_PROMPTS, MAX_RUNNING_INPUTS, MAX_TOOLS,
         at_most,
     },
-    model::{ChatOptions, Model},
+    model::{BaseModel, ChatOptions, Model},
     output_format::OutputFormat,
     pooling::{EmbedInput, EmbedRequest, PooledInput, RerankRequest, check_input_count},
     pooling_tokenizer::PoolingTokenizer,

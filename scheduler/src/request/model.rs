@@ -1,5 +1,7 @@
 //! The served model's text side, built from a worker's description.
 
+use std::{ops::Deref, sync::Arc};
+
 use anyhow::{Context, anyhow};
 use plimsoll_proto::{
     Failure,
@@ -29,7 +31,15 @@ pub struct ChatOptions {
     pub inlines_thoughts: bool,
 }
 
+/// What a request asks for by name: a base model, or one of its LoRA adapters.
 pub struct Model {
+    base: Arc<BaseModel>,
+    /// The adapter's index among those of the base.
+    pub adapter: Option<u32>,
+}
+
+/// A model and its adapters have one tokenizer, one set of workers and one queue.
+pub struct BaseModel {
     pub id: ModelId,
     /// The model as its worker described it.
     pub source: proto::Model,
@@ -43,7 +53,7 @@ pub struct Model {
     pub(super) inlines_thoughts: bool,
 }
 
-impl Model {
+impl BaseModel {
     /// Building a model takes up to a second or two for a large tokenizer.
     pub fn new(source: proto::Model, options: &ChatOptions) -> anyhow::Result<Self> {
         let unusable = |error| anyhow!("the model's tokenizer.json cannot be used: {error}");
@@ -106,8 +116,30 @@ impl Model {
         })
     }
 
+    /// The base itself, and then each of its adapters.
+    pub fn variants(self: &Arc<Self>) -> impl Iterator<Item = Model> {
+        let adapters = (0..self.source.adapters.len() as u32).map(Some);
+        [None].into_iter().chain(adapters).map(|adapter| Model {
+            base: Arc::clone(self),
+            adapter,
+        })
+    }
+}
+
+impl Deref for Model {
+    type Target = BaseModel;
+
+    fn deref(&self) -> &BaseModel {
+        &self.base
+    }
+}
+
+impl Model {
     pub fn name(&self) -> &str {
-        &self.source.name
+        match self.adapter {
+            Some(index) => &self.source.adapters[index as usize].name,
+            None => &self.source.name,
+        }
     }
 
     /// What the model can do beside continuing a text, or in place of that.
@@ -354,7 +386,14 @@ mod tests {
             vocab_size: 3,
             ..Default::default()
         };
-        Model::new(source, &ChatOptions::default()).unwrap()
+        base_of(source)
+    }
+
+    fn base_of(source: proto::Model) -> Model {
+        Model {
+            base: Arc::new(BaseModel::new(source, &ChatOptions::default()).unwrap()),
+            adapter: None,
+        }
     }
 
     #[test]
@@ -436,7 +475,7 @@ mod tests {
                 vocab_size: 300,
                 ..Default::default()
             };
-            let model = Model::new(source, &ChatOptions::default()).unwrap();
+            let model = base_of(source);
             let tokenize = |text: &String| {
                 model
                     .tokenize(

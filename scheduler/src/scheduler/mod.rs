@@ -13,6 +13,7 @@
 //!
 //! [`Scheduler::embed`] and [`Scheduler::rerank`] have the same stages, and answer once.
 
+mod bottlenecks;
 mod estimate;
 mod generate;
 mod pooling;
@@ -22,6 +23,7 @@ mod status;
 mod tokens;
 
 pub use self::{
+    bottlenecks::keep_logging_bottlenecks,
     estimate::{Estimate, Verdict},
     generate::Generation,
     pooling::PoolingCall,

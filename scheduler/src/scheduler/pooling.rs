@@ -204,7 +204,9 @@ impl Scheduler {
             kind: ArrivalKind::First,
         };
         // A tenant that is at a limit gets no work done for it.
-        self.gate.dry_run(&arrival)?;
+        let verdict = self.gate.dry_run(&arrival);
+        verdict.map_err(|failure| failure.with_model(batch.model.name()))?;
+        let adapter = batch.model.adapter;
 
         let (inputs, charge) = self.tokenize_batch(call, batch).await?;
         let run = PoolingRun {
@@ -214,6 +216,7 @@ impl Scheduler {
             record,
             arrival,
             cache_scope,
+            adapter,
             deadline: call.deadline,
         };
         Ok(Pooled {

@@ -58,7 +58,7 @@ impl Scheduler {
             Purpose::Generate => self.gate.dry_run(&empty).map(drop),
             Purpose::Estimate => Ok(()),
         };
-        check_tenant()?;
+        check_tenant().map_err(|failure| failure.with_model(model.name()))?;
 
         let tenant = caller.tenant.id;
         let lane = Lane::for_text(inputs.iter().map(Input::size).sum());
@@ -196,7 +196,12 @@ pub(super) fn arrival(
     prompt: &Prompt,
 ) -> Arrival {
     let tenant = &caller.tenant;
-    let cache_scope = settings.cache_scope(&tenant.cache_scope);
+    // A worker shares no prefix between adapters either.
+    let cache_scope = format!(
+        "{:?} {}",
+        model.adapter,
+        settings.cache_scope(&tenant.cache_scope)
+    );
     let images = prompt.images.identities();
     let is_scored = settings.echo() && settings.logprobs().is_some();
     let num_unscored = if is_scored {

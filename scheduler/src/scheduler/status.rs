@@ -4,17 +4,26 @@ use std::sync::Arc;
 
 use plimsoll_proto::v1::{GetStatusResponse, ModelStatus, TenantStatus, Wait};
 
-use super::Scheduler;
+use super::{Scheduler, bottlenecks};
 use crate::{metrics, request::Model};
 
 impl Scheduler {
     /// One status for each model name.
     pub fn models(&self) -> Vec<ModelStatus> {
         let models = self.fleet.catalog.models();
-        models
+        let served = models
             .chunk_by(|one, next| one.name() == next.name())
-            .map(|versions| self.model_status(versions))
-            .collect()
+            .map(|versions| self.model_status(versions));
+        let failures = self.fleet.catalog.failures().into_iter();
+        let failed = failures.map(|(name, problem)| ModelStatus {
+            name,
+            problem,
+            ..Default::default()
+        });
+        // A client that takes the first model gets a base model that works.
+        let mut statuses: Vec<_> = served.chain(failed).collect();
+        statuses.sort_by_key(|model| (!model.problem.is_empty(), !model.parent.is_empty()));
+        statuses
     }
 
     /// During a rollout, one name has several versions. Their loads are added up.
@@ -25,8 +34,12 @@ impl Scheduler {
             model.name().clone_into(&mut status.name);
             status.capabilities = model.capabilities();
             status.workers_ready += load.workers as u32;
-            status.requests_waiting += load.waiting as u32;
-            status.requests_running += load.running as u32;
+            if model.adapter.is_some() {
+                status.parent.clone_from(&model.source.name);
+            } else {
+                status.requests_waiting += load.waiting as u32;
+                status.requests_running += load.running as u32;
+            }
             if let Some(largest) = self.gate.read(|admission| admission.largest(model.id)) {
                 let max_context = largest.max_context.0 as u32;
                 status.max_context_tokens = status.max_context_tokens.max(max_context);
@@ -40,9 +53,13 @@ impl Scheduler {
         let models = self.models();
         let workers = self.fleet.statuses();
         let draining = self.fleet.is_draining();
-        GetStatusResponse {
+        let bases: Vec<_> = models
+            .iter()
+            .filter(|model| model.parent.is_empty())
+            .collect();
+        let mut status = GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            model: if let [only] = &models[..] {
+            model: if let [only] = bases[..] {
                 only.name.clone()
             } else {
                 String::new()
@@ -57,7 +74,10 @@ impl Scheduler {
             draining,
             tenants: self.tenants(),
             refusals: metrics::refusals(),
-        }
+            bottlenecks: Vec::new(),
+        };
+        status.bottlenecks = bottlenecks::find(&status);
+        status
     }
 
     /// A tenant whose keys have been taken away is left out.

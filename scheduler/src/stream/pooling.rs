@@ -29,6 +29,7 @@ pub struct PoolingRun<'a> {
     /// Each input's arrival is this, with its own demand.
     pub arrival: Arrival,
     pub cache_scope: String,
+    pub adapter: Option<u32>,
     pub deadline: Option<Instant>,
 }
 
@@ -155,6 +156,7 @@ impl PoolingRun<'_> {
         let request = proto::GenerateRequest {
             token_ids: input.ids.clone(),
             cache_scope: self.cache_scope.clone(),
+            adapter: self.adapter,
             pool: Some(proto::Pool {
                 second_text: input.second_text.map(|position| position as u32),
             }),

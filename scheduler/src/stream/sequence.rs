@@ -284,6 +284,7 @@ impl<'a> Sequence<'a> {
                 .and_then(|grammar| grammar.compile_bytes.get())
                 .map_or(0, |bytes| bytes.0),
             cache_scope: settings.cache_scope(&context.record.caller.tenant.cache_scope),
+            adapter: context.request.model.adapter,
             images: context.prompt.images.to_wire(),
             ..self.attempts.worker_request(placement, context.deadline)
         }

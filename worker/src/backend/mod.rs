@@ -8,6 +8,7 @@ pub mod self_check;
 mod bidirectional;
 mod choice;
 mod dense;
+mod lora;
 mod rowwise;
 
 use std::{ops::Range, rc::Rc};
@@ -15,6 +16,7 @@ use std::{ops::Range, rc::Rc};
 pub use self::{
     bidirectional::attend_to_all,
     choice::choose,
+    lora::{AdapterRows, LoraMatrices},
     rowwise::{Angles, Libtorch, Rowwise, soft_cap},
 };
 use plimsoll_model::config::{DeltaHeads, Heads};
@@ -38,6 +40,11 @@ pub trait Backend {
 
     /// Makes a grouped matrix that has no experts yet.
     fn expert_matrices(&self) -> Box<dyn ExpertMatrices>;
+
+    /// Makes a linear layer's matrices for adapters, of which it has none yet.
+    fn lora_matrices(&self) -> Box<dyn LoraMatrices> {
+        Box::new(lora::LoraLoop::new(self.layout()))
+    }
 
     fn rowwise(&self) -> Rc<dyn Rowwise> {
         Rc::new(Libtorch)

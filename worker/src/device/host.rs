@@ -13,6 +13,11 @@ pub fn free_memory() -> Option<Bytes> {
     in_cgroups.chain([machine]).min()
 }
 
+/// A host's free memory never holds still, so no promise rests on its last tenth.
+pub(super) fn steady(free: Bytes) -> Bytes {
+    free / 10 * 9
+}
+
 /// Whether a cgroup keeps this process to less than the whole machine.
 pub fn is_limited() -> bool {
     let machine = machine_memory("MemTotal:").unwrap_or_default();

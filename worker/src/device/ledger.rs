@@ -84,25 +84,23 @@ impl Ledger {
 
     /// What there is to plan with. The overhead is measured afresh, because the driver loads
     /// kernels and cuBLAS on their first use, outside libtorch's allocator.
-    pub fn memory(&mut self, free_on_host: Bytes) -> Result<DeviceMemory> {
+    pub fn memory(&mut self, host: Bytes) -> Result<DeviceMemory> {
         if let Some(gpu) = self.gpu {
             let ours = memory_outside_the_allocator(gpu)?.saturating_sub(self.other_processes);
             self.overhead = ours.clamp(self.context, self.context + CONTEXT_GROWTH);
             self.cap_allocator(Bytes(0))?;
         }
         let usage = self.measure(Bytes(0))?;
-        // A host's free memory never holds still, so no promise rests on its last tenth.
-        let steady = |free: Bytes| Bytes(free.0 / 10 * 9);
         let obtainable = match self.gpu {
             Some(_) => usage.obtainable,
-            None => steady(usage.obtainable),
+            None => host::steady(usage.obtainable),
         };
         Ok(DeviceMemory {
             limit: self.limit,
             available: self.limit.min(self.overhead + obtainable),
             overhead: self.overhead,
             least_overhead: self.context,
-            host: steady(free_on_host),
+            host,
         })
     }
 

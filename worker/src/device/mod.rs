@@ -17,6 +17,7 @@ use anyhow::Result;
 use plimsoll_plan::{
     DeviceMemory, Processor,
     device::{SimFault, SimKernels, WorkerDevices},
+    sharing::HostShare,
 };
 use plimsoll_units::Bytes;
 
@@ -42,13 +43,28 @@ pub struct Device {
     sim_fault: Option<SimFault>,
     /// One for each device of `name`.
     ledgers: Vec<Ledger>,
-    /// What the host had free at the start.
+    /// What may be planned for of the memory that the host had free at the start.
     host: Bytes,
 }
 
 impl Device {
     pub fn count(&self) -> usize {
         self.ledgers.len()
+    }
+
+    /// The most that the worker may use of all its devices together.
+    pub fn limit(&self) -> Bytes {
+        self.ledgers.iter().map(|ledger| ledger.limit).sum()
+    }
+
+    /// The device as one of several models sees it.
+    pub fn for_model(&self, share: HostShare) -> Self {
+        let mut device = self.clone();
+        device.host = share.own;
+        for ledger in &mut device.ledgers {
+            ledger.limit = ledger.limit.saturating_sub(share.set_aside);
+        }
+        device
     }
 
     /// One of the GPUs, for checking kernels. No simulated fault strikes there.

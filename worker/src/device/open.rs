@@ -79,7 +79,7 @@ impl Device {
             sim_kernels: options.sim_kernels,
             sim_fault: options.sim_fault,
             ledgers,
-            host: free_on_host,
+            host: host::steady(free_on_host),
         })
     }
 }

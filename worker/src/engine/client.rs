@@ -33,6 +33,8 @@ pub enum Event {
     /// This comes with the number of the job's tokens that came from the prefix cache.
     Progress(Progress, Tokens),
     DeadlineExceeded,
+    /// The model's weights cannot be read, for this reason.
+    CannotLoad(String),
 }
 
 /// Whoever waits for a sequence. Dropping the receiver of its events cancels the sequence.

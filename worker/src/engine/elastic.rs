@@ -26,27 +26,44 @@ pub(super) struct MemorySnapshot {
     /// The pool's size if it used the whole margin. Only a larger pool must shrink, so that a
     /// small change in free memory does not resize it.
     pub max_tolerated: Pages,
-    /// The most pages that a sequence could have, if weights left the GPU for it.
+    /// The most pages that a sequence could have, if other models and its own weights left the GPU
+    /// for it.
     pub reachable_pages: Pages,
+    /// The pool's size if there were no other models.
+    pub pages_alone: Pages,
+    /// See [`WorkerPlan::shortfall`](plimsoll_plan::WorkerPlan::shortfall).
+    pub shortfall: Bytes,
 }
 
 impl MemorySnapshot {
-    pub fn take(runner: &mut Runner, now: Instant) -> Result<Self> {
+    /// `budget` is the most that the model may claim, if it shares its device with others.
+    pub fn take(runner: &mut Runner, budget: Option<Bytes>, now: Instant) -> Result<Self> {
         let usages = runner.measure_each()?;
         let plan = &runner.plan;
-        let free = free_with(&usages, plan, |margin| margin / 2);
+        let within_budget = |part_of| {
+            let mut free = free_with(&usages, plan, part_of);
+            if let Some(budget) = budget {
+                free[0] = free[0].min(budget + plan.beyond_claim());
+            }
+            free
+        };
+        let free = within_budget(|margin| margin / 2);
         let allowance = plan.allowance(&free);
-        let with_whole_margin = plan.allowance(&free_with(&usages, plan, |margin| margin));
-        let with_offload = runner.plans.roomiest(&free).allowance(&free).pages;
+        let with_whole_margin = plan.allowance(&within_budget(|margin| margin));
+
+        let alone = free_with(&usages, plan, |margin| margin / 2);
+        let with_offload = runner.plans.roomiest(&alone).allowance(&alone).pages;
         let for_one_sequence = with_offload.min(runner.plans.context_pages());
         Ok(Self {
             taken_at: now,
             free,
-            free_beside_margin: free_with(&usages, plan, |_| Bytes(0)),
-            usage: usages.into_iter().sum(),
+            free_beside_margin: within_budget(|_| Bytes(0)),
             allowance,
             max_tolerated: with_whole_margin.pages.max(allowance.pages),
             reachable_pages: for_one_sequence.max(allowance.pages),
+            pages_alone: plan.allowance(&alone).pages,
+            shortfall: runner.plans.shortfall(&alone),
+            usage: usages.into_iter().sum(),
         })
     }
 }
@@ -73,12 +90,21 @@ impl Engine {
 
     pub(super) fn take_snapshot(&mut self, now: Instant) -> Result<()> {
         let earlier_workspace = self.memory.allowance.workspace;
-        self.memory = MemorySnapshot::take(&mut self.runner, now)?;
+        self.memory = MemorySnapshot::take(&mut self.runner, self.budget, now)?;
         if self.memory.allowance.workspace < earlier_workspace {
             // The larger workspace is still held, by the runner or in the allocator's cache.
             self.runner.release_workspace()?;
         }
         Ok(())
+    }
+
+    /// Who keeps the engine from having all that it planned for.
+    pub(super) fn rival(&self) -> &'static str {
+        if self.memory.allowance.pages < self.memory.pages_alone {
+            "another model"
+        } else {
+            "another process"
+        }
     }
 
     /// The pages that the pool has, or could grow to with the weights where they are.
@@ -91,9 +117,7 @@ impl Engine {
         if self.wanted_size() > self.batcher.pool().size() {
             self.take_snapshot(now)?;
         }
-        for client in self.batcher.remove_larger_than(self.usable_pages()) {
-            client.tell(Event::Declined(DeclineReason::OutOfMemory));
-        }
+        self.hand_back_too_large();
         let size = self.batcher.pool().size();
         let wanted = self.wanted_size();
         if wanted == size {
@@ -101,9 +125,18 @@ impl Engine {
         }
         if wanted < size {
             let tokens = self.runner.plan.cache_cost.tokens_in(wanted);
-            tracing::info!("another process needs memory, so the KV cache shrinks to {tokens}");
+            tracing::info!(
+                "{} needs memory, so the KV cache shrinks to {tokens}",
+                self.rival()
+            );
         }
         self.resize(wanted, now)
+    }
+
+    pub(super) fn hand_back_too_large(&mut self) {
+        for client in self.batcher.remove_larger_than(self.usable_pages()) {
+            client.tell(Event::Declined(DeclineReason::OutOfMemory));
+        }
     }
 
     fn wanted_size(&self) -> Pages {

@@ -95,8 +95,10 @@ impl Decode {
     }
 }
 
+/// Whether a graph could run the chunk.
 fn is_decode(chunk: &Chunk) -> bool {
     chunk.tokens.len() == 1
+        && chunk.adapter.is_none()
         && chunk.logit_rows == 1
         && overlapping(chunk.tiles, chunk.positions()).is_empty()
 }

@@ -38,7 +38,9 @@ pub struct Job {
     pub force_admit: bool,
     /// The sequences with these leases are preempted before this one.
     pub outranks: HashSet<Lease>,
-    /// The job shares cached prefixes only with jobs of the same scope.
+    /// The index of the job's LoRA adapter among those of the model.
+    pub adapter: Option<usize>,
+    /// The job shares cached prefixes only with jobs of the same scope and the same adapter.
     pub scope: String,
     /// How many of the last tokens still need their log-probability. The first token never does.
     pub unscored: usize,
@@ -70,6 +72,7 @@ impl Job {
             tiles: Vec::new(),
             force_admit: false,
             outranks: HashSet::new(),
+            adapter: None,
             scope: String::new(),
             unscored: 0,
             min_length: Tokens(0),
@@ -126,6 +129,7 @@ impl Job {
             tokens: &self.tokens[..num_tokens],
             tiles: &self.tiles,
             scope: &self.scope,
+            adapter: self.adapter,
             has_long_rope: self.has_long_rope(),
         }
     }

@@ -1,7 +1,9 @@
-//! The step loop. One thread owns the device: it takes new sequences, runs a step, and reports.
+//! The step loop. One thread owns the device: it takes new sequences, runs a step, and reports. Each
+//! model has an [`Engine`], and [`models`] gives them their turns.
 
 pub mod batcher;
 pub mod job;
+pub mod models;
 pub mod runner;
 pub mod sampling;
 pub mod start;
@@ -18,14 +20,12 @@ mod prefill_budget;
 mod probe;
 mod recovery;
 mod report;
+mod sharing;
 
-use std::{
-    sync::mpsc::{Receiver, RecvTimeoutError},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use plimsoll_plan::{StepLimits, options::EngineOptions};
-use plimsoll_units::{Pages, Tokens};
+use plimsoll_units::{Bytes, Pages, Tokens};
 
 use self::{
     batcher::{Batcher, ScheduledTile, Step},
@@ -41,15 +41,21 @@ pub use self::{
     client::{Client, DeclineReason, Event, Lease},
     report::{Counters, Report},
 };
-use crate::{Error, Result, heartbeat};
+use crate::{Error, Result};
 
 /// An idle engine reports this often, and any engine asks the driver about memory this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Preemptions come in bursts, so the log has a line for them at most this often.
+const PREEMPTION_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Engine {
     runner: Runner,
     batcher: Batcher<Client>,
     memory: MemorySnapshot,
+    /// The most that the model may claim of a device that it shares with others.
+    budget: Option<Bytes>,
+    /// Whether new sequences are declined, so that another model can have its turn.
+    is_yielding: bool,
     host_cache: HostCache,
     hysteresis: Hysteresis,
     /// Experts trade no places before this time.
@@ -57,6 +63,9 @@ pub struct Engine {
     recovery: Recovery,
     prefill_budget: PrefillBudget,
     counters: Counters,
+    /// The preemptions that the log has told of, and when it may next.
+    logged_preemptions: u64,
+    next_preemption_log: Instant,
     idle_release: Duration,
     idle_unload: Option<Duration>,
     /// This is `None` while there are sequences.
@@ -74,51 +83,21 @@ impl Engine {
         Ok(Self {
             batcher: batcher.with_draft_tokens(options.speculate.into()),
             prefill_budget: PrefillBudget::new(options.max_gap),
-            memory: MemorySnapshot::take(&mut runner, now)?,
+            memory: MemorySnapshot::take(&mut runner, None, now)?,
+            budget: None,
+            is_yielding: false,
             host_cache: HostCache::new(now),
             hysteresis: Hysteresis::default(),
             next_trade: now,
             recovery: Recovery::default(),
             counters: Counters::default(),
+            logged_preemptions: 0,
+            next_preemption_log: now,
             idle_release: options.idle_release,
             idle_unload: options.idle_unload,
             idle_since: None,
             runner,
         })
-    }
-
-    /// Runs until `inbox` closes, or fails with an error after which the device cannot be trusted.
-    ///
-    /// With each report, `publish` is told whether admission needs it at once. Sending every
-    /// report at once would take cores from the step.
-    pub fn run(
-        mut self,
-        inbox: &Receiver<(Job, Client)>,
-        mut publish: impl FnMut(Report, bool),
-    ) -> Result<()> {
-        let mut last_headroom = None;
-        let mut had_arrivals = false;
-        loop {
-            heartbeat::beat();
-            let report = self.report();
-            let headroom = Some(report.headroom());
-            let is_urgent = headroom != last_headroom || had_arrivals || self.batcher.is_idle();
-            last_headroom = headroom;
-            publish(report, is_urgent);
-
-            let timeout = if self.batcher.is_idle() {
-                POLL_INTERVAL
-            } else {
-                Duration::ZERO
-            };
-            let arrivals = match inbox.recv_timeout(timeout) {
-                Ok(first) => std::iter::once(first).chain(inbox.try_iter()).collect(),
-                Err(RecvTimeoutError::Timeout) => Vec::new(),
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            };
-            had_arrivals = !arrivals.is_empty();
-            self.turn(arrivals, Instant::now())?;
-        }
     }
 
     /// Drops cancelled sequences, admits or declines the arrivals, and runs a step if there is
@@ -129,27 +108,52 @@ impl Engine {
         now: Instant,
     ) -> Result<()> {
         self.prefill_budget.turn_begins(now);
+        self.take_in(arrivals, now)?;
+        let mut attempt = Attempt::Upkeep;
+        match self.work(&mut attempt, now) {
+            Err(Error::OutOfMemory(cause)) => self.recover(attempt, &cause, now)?,
+            outcome => outcome?,
+        }
+        self.log_preemptions(now);
+        Ok(())
+    }
+
+    /// The part of a turn that needs no weights.
+    fn take_in(
+        &mut self,
+        arrivals: impl IntoIterator<Item = (Job, Client)>,
+        now: Instant,
+    ) -> Result<()> {
         self.batcher.retain(|client| client.still_waits(now));
         self.keep_snapshot_fresh(now)?;
         for (job, client) in arrivals {
             self.admit_or_decline(job, client);
         }
+        Ok(())
+    }
 
-        let mut attempt = Attempt::Upkeep;
-        match self.work(&mut attempt, now) {
-            Err(Error::OutOfMemory(cause)) => self.recover(attempt, &cause, now),
-            outcome => outcome,
+    fn log_preemptions(&mut self, now: Instant) {
+        let count = self.batcher.preemptions() - self.logged_preemptions;
+        if count > 0 && now >= self.next_preemption_log {
+            tracing::info!(
+                "{count} sequence(s) were preempted, because the KV cache had no room for them all; \
+                 --kv-cache-dtype or --quantize would give it more"
+            );
+            self.logged_preemptions += count;
+            self.next_preemption_log = now + PREEMPTION_LOG_INTERVAL;
         }
     }
 
-    pub fn report(&mut self) -> Report {
-        self.counters.reports += 1;
+    pub fn report(&self) -> Report {
         let plan = &self.runner.plan;
         Report {
             spare_pages: self.spare_pages(),
             spare_sequences: self.spare_sequences(),
             leases: self.batcher.clients().map(|client| client.lease).collect(),
             usable_pages: self.pages_when_idle(),
+            pages_alone: self.pages_when_idle().max(self.memory.pages_alone),
+            missing: self.memory.shortfall,
+            max_sequences: self.memory.allowance.step.sequences,
             held_pages: self.batcher.pool().held(),
             cached_pages: self.batcher.pool().cached(),
             weights: self.runner.weights(),
@@ -162,6 +166,7 @@ impl Engine {
             host_cache: self.host_cache.bytes(plan),
             usage: self.memory.usage,
             preemptions: self.batcher.preemptions(),
+            loads: self.runner.loads,
             counters: self.counters,
         }
     }
@@ -203,6 +208,9 @@ impl Engine {
     }
 
     fn spare_sequences(&self) -> usize {
+        if self.is_yielding {
+            return 0;
+        }
         self.memory
             .allowance
             .step
@@ -214,7 +222,7 @@ impl Engine {
     fn work(&mut self, attempt: &mut Attempt, now: Instant) -> Result<()> {
         self.fit_placement(now)?;
         if !self.batcher.is_idle() {
-            self.runner.load_weights()?;
+            self.runner.load_weights(&|_| Ok(()))?;
         }
         self.trade_experts(now)?;
         self.fit_pool(now)?;

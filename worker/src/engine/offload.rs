@@ -81,6 +81,21 @@ impl Engine {
         }
     }
 
+    /// The pages with which no weights need leave for the longest sequence, and those that have left
+    /// may return.
+    pub(super) fn comfortable_need(&self) -> Pages {
+        self.need_with_room(ROOM_AFTER_RETURNING)
+    }
+
+    /// Chooses where weights that are not loaded will go. Nothing moves, so nothing need wait.
+    pub(super) fn place_unloaded(&mut self, now: Instant) -> Result<()> {
+        let plan = self.plan_with_room();
+        if plan.placement != self.runner.plan.placement {
+            self.runner.move_to(plan.clone())?;
+        }
+        self.take_snapshot(now)
+    }
+
     /// The pages of the longest sequence that any placement could hold.
     fn longest_need(&self) -> Pages {
         let needs = self.batcher.needs();
@@ -102,14 +117,19 @@ impl Engine {
             || self.longest_need() > self.memory.allowance.pages.max(kept)
     }
 
-    fn make_room(&mut self, now: Instant) -> Result<()> {
+    /// The least offload that gives the longest sequence room.
+    fn plan_with_room(&self) -> &MemoryPlan {
         let plans = &self.runner.plans;
         let free = &self.memory.free;
-        let need = self.longest_need();
-        let plan = plans
+        plans
             .holding(self.need_with_room(ROOM_AFTER_LEAVING), free)
-            .or_else(|| plans.holding(need, free))
-            .unwrap_or_else(|| plans.roomiest(free));
+            .or_else(|| plans.holding(self.longest_need(), free))
+            .unwrap_or_else(|| plans.roomiest(free))
+    }
+
+    fn make_room(&mut self, now: Instant) -> Result<()> {
+        let need = self.longest_need();
+        let plan = self.plan_with_room().clone();
         if plan.placement == self.runner.plan.placement {
             return Ok(());
         }
@@ -121,10 +141,10 @@ impl Engine {
                 current.cache_cost.longest_sequence(need)
             )
         } else {
-            "another process needs memory".to_owned()
+            format!("{} needs memory", self.rival())
         };
         self.hysteresis.note_setback(now);
-        self.move_to(plan.clone(), &cause, now)
+        self.move_to(plan, &cause, now)
     }
 
     fn return_weights(&mut self, now: Instant) -> Result<()> {
@@ -154,7 +174,7 @@ impl Engine {
     fn next_return(&self) -> Option<&MemoryPlan> {
         let plans = &self.runner.plans;
         let current = self.runner.plan.placement.level();
-        let wanted = self.need_with_room(ROOM_AFTER_RETURNING);
+        let wanted = self.comfortable_need();
         let goal = &plans
             .holding(wanted, &self.memory.free_beside_margin)?
             .placement;

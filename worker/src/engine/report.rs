@@ -15,6 +15,11 @@ pub struct Report {
     pub leases: Vec<Lease>,
     /// The pages that the pool has, or could grow to now if weights left the GPU.
     pub usable_pages: Pages,
+    /// The same if other models left too.
+    pub pages_alone: Pages,
+    /// What other processes must free before any step can run.
+    pub missing: Bytes,
+    pub max_sequences: usize,
     pub held_pages: Pages,
     pub cached_pages: Pages,
     pub weights: Bytes,
@@ -31,12 +36,12 @@ pub struct Report {
     pub host_cache: Bytes,
     pub usage: Usage,
     pub preemptions: u64,
+    pub loads: u64,
     pub counters: Counters,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Counters {
-    pub reports: u64,
     pub accepted: u64,
     pub steps: u64,
     pub tiles: u64,

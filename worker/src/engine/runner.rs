@@ -5,6 +5,7 @@ use plimsoll_model::{
     ResolvedModel,
     config::Pooler,
     headers::{FormatSettings, Headers},
+    lora::Adapter,
     preprocessor::Preprocessor,
 };
 use plimsoll_plan::{BackendKind, Measurements, MemoryPlan, StepLimits, Target, WorkerPlan};
@@ -23,7 +24,7 @@ use crate::{
     batch::Chunk,
     device::{Device, Usage, memory_outside_the_allocator},
     memory::{KvCache, PageMoves},
-    model::{ExpertReads, Loaders, Model},
+    model::{ExpertReads, Loaders, Model, Pause},
     weights::{Checkpoint, FileStamps},
 };
 
@@ -41,6 +42,9 @@ pub struct Runner {
     pub preprocessor: Option<Preprocessor>,
     /// The fingerprint is the same on any worker with the same weights.
     pub fingerprint: u64,
+    pub adapters: Vec<Adapter>,
+    /// How often the weights have been loaded.
+    pub(super) loads: u64,
     pub(super) headers: Headers,
     pub(super) file_stamps: FileStamps,
     /// One for each device. Under the cuda backend, these are portable ones, which do what no
@@ -101,16 +105,26 @@ impl Runner {
         self.device.measure(self.weights() + self.cache.bytes())
     }
 
+    pub fn is_loaded(&self) -> bool {
+        self.loaded.is_some()
+    }
+
     /// Does nothing if the weights are loaded already. After an error, none of them are.
-    pub fn load_weights(&mut self) -> Result<()> {
-        if self.loaded.is_some() {
+    pub fn load_weights(&mut self, pause: Pause) -> Result<()> {
+        if self.is_loaded() {
             return Ok(());
         }
+        self.loaders().check_files()?;
         self.open_host_backend(self.plan.offloaded_layers())?;
         let placement = &self.plan.placement;
-        let loaded = Model::load(&self.model, placement, self.preprocessor, self.loaders());
+        let loaders = Loaders {
+            pause,
+            ..self.loaders()
+        };
+        let loaded = Model::load(&self.model, placement, self.preprocessor, loaders);
         self.loaders().check_files()?;
         self.loaded = Some(Loaded::new(loaded?, &self.model, &self.target, placement));
+        self.loads += 1;
         self.device.note_peak(self.plan.loading)?;
         self.device.release_cached()
     }
@@ -209,6 +223,8 @@ impl Runner {
                 headers: &self.headers,
                 settings: FormatSettings::of(&self.model),
             },
+            adapters: &self.adapters,
+            pause: &|_| Ok(()),
             file_stamps: &self.file_stamps,
             target: &self.target,
             backends: &self.backends,

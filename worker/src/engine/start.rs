@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use plimsoll_kernels::{Gpu, KernelVariant, NumberType};
 use plimsoll_model::{
-    Dtype, ResolvedModel, config::ModelSpec, headers::Headers, preprocessor::Preprocessor,
+    Dtype, ResolvedModel, config::ModelSpec, headers::Headers, lora::Adapter,
+    preprocessor::Preprocessor,
 };
 use plimsoll_plan::{
     BackendKind, Measurements, MemoryPlan, OtherGpu, Placement, Planner, Target, WorkerPlan,
@@ -21,12 +22,18 @@ use crate::{
     device::Device,
     kernel_check,
     memory::KvCache,
+    model::Pause,
     weights::FileStamps,
 };
 
 /// Checks that a model can fit, from its `config.json` or its GGUF header alone.
-pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Result<()> {
-    let stated = ResolvedModel::from_config(ModelSpec::read(path)?);
+pub fn check_fit(
+    device: &mut Device,
+    path: &Path,
+    adapters: &[Adapter],
+    options: &PlanOptions,
+) -> Result<()> {
+    let stated = ResolvedModel::from_config(ModelSpec::read(path)?).with_adapters(adapters)?;
     let model = options.apply_to(&stated).map_err(anyhow::Error::msg)?;
     // F16 is the smaller of the types that a checkpoint can have, so nothing that fits is refused.
     let target =
@@ -34,12 +41,24 @@ pub fn check_fit(device: &mut Device, path: &Path, options: &PlanOptions) -> Res
     first_plan(device, &model, &target).map(drop)
 }
 
-/// Loads a model. One that cannot run is refused before any weight is read.
-pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Runner> {
+/// Opens and loads a model that has no adapters.
+pub fn load(device: Device, path: &Path, options: &PlanOptions) -> Result<Runner> {
+    let mut runner = open(device, path, Vec::new(), options)?;
+    load_and_measure(&mut runner, &|_| Ok(()))?;
+    Ok(runner)
+}
+
+/// Makes a runner whose weights are still to be loaded, or refuses a model that cannot run.
+pub fn open(
+    mut device: Device,
+    path: &Path,
+    adapters: Vec<Adapter>,
+    options: &PlanOptions,
+) -> Result<Runner> {
     let spec = ModelSpec::read(path)?;
     let headers = Headers::read(path, &spec)?;
-    let file_stamps = FileStamps::take(path)?;
-    let stored = ResolvedModel::new(&spec, &headers)?;
+    let file_stamps = FileStamps::take(path, &adapters)?;
+    let stored = ResolvedModel::new(&spec, &headers)?.with_adapters(&adapters)?;
     let preprocessor = Preprocessor::read(path, &stored)?;
     let model = options.apply_to(&stored).map_err(anyhow::Error::msg)?;
     let fingerprint = headers.fingerprint(&model)?;
@@ -66,7 +85,9 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
 
     let plans = first_plan(&mut device, &model, &target)?;
     let plan = plans.for_context(Tokens(0)).clone();
-    let mut runner = Runner {
+    Ok(Runner {
+        adapters,
+        loads: 0,
         host_backend: None,
         cache: KvCache::new(&plan.cache_groups, plan.slab_pages, layout)?,
         step_limits: plan.step(),
@@ -84,12 +105,24 @@ pub fn load(mut device: Device, path: &Path, options: &PlanOptions) -> Result<Ru
         gpus,
         gpu_steps: None,
         loaded: None,
-    };
-    runner.load_weights().context("cannot load the weights")?;
+    })
+}
+
+/// Loads the weights, and on a GPU corrects the plan by what they really leave.
+pub fn load_and_measure(runner: &mut Runner, pause: Pause) -> Result<()> {
+    runner
+        .load_weights(pause)
+        .context("cannot load the weights")?;
     if runner.device.is_card() {
-        correct_plan(&mut runner)?;
+        correct_plan(runner)?;
     }
-    Ok(runner)
+    Ok(())
+}
+
+/// Plans a model that is not loaded again, once another one has shown what the GPU's context takes.
+pub fn plan_again(runner: &mut Runner) -> Result<()> {
+    let plan = replan(runner, runner.measured, 0)?;
+    Ok(runner.move_to(plan)?)
 }
 
 /// Returns what launches the CUDA kernels on each GPU, if the target uses them.

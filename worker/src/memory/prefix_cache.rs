@@ -22,6 +22,8 @@ pub struct Prefix<'a> {
     pub tiles: &'a [Tile],
     /// Sequences in different scopes share nothing.
     pub scope: &'a str,
+    /// The index of the sequence's LoRA adapter.
+    pub adapter: Option<usize>,
     /// LongRoPE gives the same tokens other keys in a long sequence.
     pub has_long_rope: bool,
 }
@@ -42,6 +44,7 @@ impl Prefix<'_> {
                 Some(PageHash(parent)) => *parent,
                 None => blake3::Hasher::new()
                     .update(&[self.has_long_rope.into()])
+                    .update(&self.adapter.unwrap_or(usize::MAX).to_le_bytes())
                     .update(self.scope.as_bytes())
                     .finalize(),
             };

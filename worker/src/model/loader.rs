@@ -1,19 +1,29 @@
 //! Takes a checkpoint's tensors to a backend.
 
-use plimsoll_model::config::{Experts, Linear, Vector};
+use plimsoll_model::{
+    config::{Experts, Linear, Vector},
+    lora::Adapter,
+};
 use plimsoll_plan::{MatrixKernel, MatrixUse, StageDevice, Target, experts_kernel, matrix_kernel};
 use tch::Tensor;
 
 use crate::{
     Result,
-    backend::Backend,
-    weights::{Checkpoint, FileStamps},
+    backend::{Backend, LoraMatrices},
+    heartbeat,
+    weights::{Checkpoint, FileStamps, HostMatrix, LoraUpdate},
 };
+
+/// Is called between the matrices of a load, with the number of weights in the last. An error ends
+/// the load.
+pub type Pause<'a> = &'a dyn Fn(usize) -> Result<()>;
 
 /// What makes a [`Loader`] for each of a worker's devices, and for its host.
 #[derive(Clone, Copy)]
 pub struct Loaders<'a> {
     pub checkpoint: Checkpoint<'a>,
+    pub adapters: &'a [Adapter],
+    pub pause: Pause<'a>,
     pub file_stamps: &'a FileStamps,
     pub target: &'a Target,
     pub backends: &'a [Box<dyn Backend>],
@@ -29,6 +39,8 @@ impl<'a> Loaders<'a> {
         };
         Loader {
             checkpoint: self.checkpoint,
+            adapters: self.adapters,
+            pause: self.pause,
             backend,
             target,
         }
@@ -43,12 +55,45 @@ impl<'a> Loaders<'a> {
 #[derive(Clone, Copy)]
 pub struct Loader<'a> {
     pub checkpoint: Checkpoint<'a>,
+    pub adapters: &'a [Adapter],
+    pub pause: Pause<'a>,
     pub backend: &'a dyn Backend,
     /// With a target, the matrices that its CUDA kernels read are laid out for them.
     pub target: Option<&'a Target>,
 }
 
 impl Loader<'_> {
+    /// See [`Checkpoint::matrices`].
+    pub(super) fn matrices<M>(
+        &self,
+        linear: &Linear,
+        upload: impl FnMut(HostMatrix) -> Result<M>,
+    ) -> Result<Vec<M>> {
+        heartbeat::beat();
+        let matrices = self.checkpoint.matrices(linear, upload)?;
+        (self.pause)(linear.parameters())?;
+        Ok(matrices)
+    }
+
+    /// Returns `None` if no adapter changes the layer.
+    pub(super) fn lora_matrices(&self, linear: &Linear) -> Result<Option<Box<dyn LoraMatrices>>> {
+        if linear
+            .modules
+            .iter()
+            .all(|module| module.lora_ranks.is_empty())
+        {
+            return Ok(None);
+        }
+        let mut matrices = self.backend.lora_matrices();
+        for (index, adapter) in self.adapters.iter().enumerate() {
+            let updates = LoraUpdate::read_all(adapter, linear)?;
+            if !updates.is_empty() {
+                matrices.insert(index, &updates)?;
+            }
+        }
+        Ok(Some(matrices))
+    }
+
     pub(super) fn kernel_for(&self, linear: &Linear, usage: MatrixUse) -> MatrixKernel {
         match self.target {
             Some(target) => matrix_kernel(linear, usage, target),

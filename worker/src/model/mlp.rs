@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Result,
-    backend::{Layout, Rowwise},
+    backend::{AdapterRows, Layout, Rowwise},
 };
 
 pub struct Mlp {
@@ -43,7 +43,7 @@ impl Mlp {
     pub fn forward(&self, residual: &mut Residual, norm: &Norm, ops: &dyn Ops) -> Result<Tensor> {
         if residual.hidden.device() != self.layout.device {
             let normed = ops.norm(residual, norm, None)?;
-            return self.forward_offloaded(&normed.rows);
+            return self.forward_offloaded(&normed.rows, ops.adapter_rows());
         }
         let normed = ops.norm(residual, norm, Some(&self.gate_up_proj))?;
         let gate_up = ops.linear(&self.gate_up_proj, &normed)?;
@@ -52,15 +52,17 @@ impl Mlp {
     }
 
     /// `x` and the result are on a GPU. Either the rows come to the weights, or the weights to them.
-    fn forward_offloaded(&self, x: &Tensor) -> Result<Tensor> {
+    fn forward_offloaded(&self, x: &Tensor, adapter_rows: &[AdapterRows]) -> Result<Tensor> {
         if x.size2()?.0 as usize >= LEAST_STREAMED_ROWS
             && let Some(streamed) = self.streamed()
         {
             return streamed.forward(x);
         }
-        let gate_up = self.gate_up_proj.forward(&self.layout.receive(x)?)?;
+        let gate_up = self
+            .gate_up_proj
+            .forward_adapted(&self.layout.receive(x)?, adapter_rows)?;
         let activated = self.rowwise.activate(self.activation, &gate_up)?;
-        Layout::of(x)?.receive(&self.down_proj.forward(&activated)?)
+        Layout::of(x)?.receive(&self.down_proj.forward_adapted(&activated, adapter_rows)?)
     }
 
     fn streamed(&self) -> Option<StreamedMlp<'_>> {

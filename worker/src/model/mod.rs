@@ -33,11 +33,16 @@ use self::{
     rotary::Rotary,
     stepwise::{Sequences, Stepwise},
 };
-pub use self::{experts::ExpertReads, fused::KernelStep, loader::Loaders, vision::Vision};
+pub use self::{
+    experts::ExpertReads,
+    fused::KernelStep,
+    loader::{Loaders, Pause},
+    vision::Vision,
+};
 use crate::{
     Error, Result,
-    backend::Backend,
-    batch::{Batch, Chunk},
+    backend::{AdapterRows, Backend},
+    batch::{Batch, Chunk, adapter_rows},
     memory::{KvCache, StageCache},
 };
 
@@ -152,10 +157,11 @@ impl Model {
         cache: &KvCache,
     ) -> Result<Option<Tensor>> {
         let stages = self.placement.stages();
+        let adapter_rows = &adapter_rows(chunks);
         let mut stepwise = Vec::new();
         for ((stage, input), cache) in stages.iter().zip(inputs).zip(cache.stages()) {
             stepwise.push(match input {
-                Some(input) => Some(self.stepwise(stage.device, input, cache)?),
+                Some(input) => Some(self.stepwise(stage.device, input, cache, adapter_rows)?),
                 None => None,
             });
         }
@@ -168,6 +174,7 @@ impl Model {
             };
             fused.push(step.map(|&step| Fused {
                 step,
+                adapter_rows,
                 rotaries: self.rotaries_on(stage.device),
                 slabs: cache.slabs.as_ref(),
                 portable: stepwise.as_ref(),
@@ -254,6 +261,7 @@ impl Model {
         device: StageDevice,
         input: &'a StageInput,
         cache: &'a StageCache,
+        adapter_rows: &'a [AdapterRows],
     ) -> Result<Stepwise<'a>> {
         let backend = input.backend;
         let batches = &input.batches;
@@ -267,6 +275,7 @@ impl Model {
         };
         Ok(Stepwise {
             rowwise: backend.rowwise(),
+            adapter_rows,
             sequences: Some(sequences),
         })
     }

@@ -11,7 +11,7 @@ use super::{
     mixers::{GatedDeltaNet, SelfAttention},
     parts::{AddedTable, Linear, Norm},
 };
-use crate::Result;
+use crate::{Result, backend::AdapterRows};
 
 /// The residual stream.
 pub struct Residual {
@@ -71,6 +71,9 @@ impl Input {
 /// and the result of [`linear`](Self::linear) until the next. `next` is the matmul that an input is
 /// for, if there is only one.
 pub trait Ops {
+    /// The step's rows that have a LoRA adapter.
+    fn adapter_rows(&self) -> &[AdapterRows];
+
     /// The step's tokens, looked up in a table and multiplied: `[tokens, hidden]`, f32.
     fn embed(&self, table: &Linear, multiplier: f32) -> Result<Tensor>;
 

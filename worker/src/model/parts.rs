@@ -17,8 +17,7 @@ use tch::{Device, Kind, Tensor};
 use super::{loader::Loader, streaming::StreamedLinear};
 use crate::{
     Error, Result,
-    backend::{Matrix, Rowwise, cuda::KernelMatrix},
-    heartbeat,
+    backend::{AdapterRows, LoraMatrices, Matrix, Rowwise, cuda::KernelMatrix},
     scalar::scalar,
     weights::HostMatrix,
 };
@@ -29,6 +28,7 @@ pub struct Linear {
     matrices: Matrices,
     /// The bias is in f32.
     pub bias: Option<Tensor>,
+    lora: Option<Box<dyn LoraMatrices>>,
     rowwise: Rc<dyn Rowwise>,
 }
 
@@ -48,7 +48,6 @@ impl Linear {
     }
 
     fn load_for(usage: MatrixUse, loader: &Loader, linear: &config::Linear) -> Result<Self> {
-        heartbeat::beat();
         let Loader {
             checkpoint,
             backend,
@@ -57,10 +56,8 @@ impl Linear {
         let for_kernels = |matrix: HostMatrix| KernelMatrix::upload(matrix, backend.layout());
         let for_backend = |matrix: HostMatrix| backend.matrix(matrix);
         let matrices = match loader.kernel_for(linear, usage) {
-            MatrixKernel::Cuda => Matrices::ForKernels(checkpoint.matrices(linear, for_kernels)?),
-            MatrixKernel::Backend => {
-                Matrices::ForBackend(checkpoint.matrices(linear, for_backend)?)
-            }
+            MatrixKernel::Cuda => Matrices::ForKernels(loader.matrices(linear, for_kernels)?),
+            MatrixKernel::Backend => Matrices::ForBackend(loader.matrices(linear, for_backend)?),
         };
         let bias = if linear.bias {
             Some(loader.upload(&checkpoint.bias(linear)?)?)
@@ -70,6 +67,7 @@ impl Linear {
         Ok(Self {
             matrices,
             bias,
+            lora: loader.lora_matrices(linear)?,
             rowwise: backend.rowwise(),
         })
     }
@@ -105,8 +103,25 @@ impl Linear {
         Ok(out)
     }
 
+    /// Like [`forward`](Self::forward), with adapters for some of the rows.
+    pub fn forward_adapted(&self, x: &Tensor, runs: &[AdapterRows]) -> Result<Tensor> {
+        let out = self.forward(x)?;
+        self.add_adapters(&out, x, runs)?;
+        Ok(out)
+    }
+
+    pub fn add_adapters(&self, out: &Tensor, x: &Tensor, runs: &[AdapterRows]) -> Result<()> {
+        match &self.lora {
+            Some(lora) if !runs.is_empty() => lora.add_to(out, &x.f_contiguous()?, runs),
+            _ => Ok(()),
+        }
+    }
+
     /// Returns `None` unless the weights can be streamed through a GPU.
     pub fn streamed(&self) -> Option<StreamedLinear<'_>> {
+        if self.lora.is_some() {
+            return None;
+        }
         let matrices = self.backend_matrices().ok()?.iter();
         Some(StreamedLinear {
             matrices: matrices

@@ -95,6 +95,7 @@ impl Vision {
         }
         let ops = Stepwise {
             rowwise: Rc::clone(&self.rowwise),
+            adapter_rows: &[],
             sequences: None,
         };
         let mut residual = Residual::new(x);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use plimsoll_model::{
+    ModelError,
     config::{Pooler, PoolerHead},
     text::{Prompts, TextFiles},
 };
@@ -28,7 +29,7 @@ pub(super) struct Description {
 }
 
 impl Description {
-    pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
+    pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Result<Self, ModelError> {
         let plan = runner.plans.promise();
         let cache_groups = plan
             .cache_cost
@@ -38,7 +39,7 @@ impl Description {
                 max_pages: bound.map(|pages| pages.0 as u32),
             });
         let description = proto::Description {
-            model: Some(model(name, text, runner)),
+            model: Some(model(name, text, runner)?),
             cache_groups: cache_groups.collect(),
             state_pages: plan.cache_cost.state_pages().0 as u32,
             page_tokens: plan.page_size.get() as u32,
@@ -47,6 +48,7 @@ impl Description {
             weights: runner.fingerprint,
             image_bytes: plan.images.0,
             tile_workspace_bytes: tile_workspace(&runner.model, &runner.target).0,
+            ..Default::default()
         };
         let beyond_version_0 = if description.state_pages > 0 {
             Some("has recurrent state, which the scheduler is too old to book")
@@ -55,14 +57,19 @@ impl Description {
         } else {
             None
         };
-        Self {
+        Ok(Self {
             version_0_fields: version_0_fields(&description, plan).encode_to_vec(),
             beyond_version_0,
             encoded: description.encode_to_vec().into(),
-        }
+        })
     }
 
-    pub fn pieces(&self, protocol_version: u32) -> Result<Vec<proto::DescribeResponse>, Status> {
+    /// `further` has fields to send after the others.
+    pub fn pieces(
+        &self,
+        protocol_version: u32,
+        further: &proto::Description,
+    ) -> Result<Vec<proto::DescribeResponse>, Status> {
         let mut pieces: Vec<&[u8]> = self.encoded.chunks(PIECE_BYTES).collect();
         if protocol_version == 0 {
             if let Some(problem) = self.beyond_version_0 {
@@ -71,6 +78,8 @@ impl Description {
             }
             pieces.push(&self.version_0_fields);
         }
+        let further = further.encode_to_vec();
+        pieces.extend(further.chunks(PIECE_BYTES));
         let response = |piece: &[u8]| proto::DescribeResponse {
             piece: piece.to_vec(),
         };
@@ -78,7 +87,14 @@ impl Description {
     }
 }
 
-fn model(name: &str, text: TextFiles, runner: &Runner) -> proto::Model {
+fn model(name: &str, text: TextFiles, runner: &Runner) -> Result<proto::Model, ModelError> {
+    let mut adapters = Vec::new();
+    for adapter in &runner.adapters {
+        adapters.push(proto::Adapter {
+            name: adapter.name.clone(),
+            weights: adapter.fingerprint()?,
+        });
+    }
     let vocab_size = runner.model.vocab_size as u32;
     let vision = runner.model.vision.as_ref().zip(runner.preprocessor);
     let vision = vision.map(|(vision, preprocessor)| proto::Vision {
@@ -90,7 +106,8 @@ fn model(name: &str, text: TextFiles, runner: &Runner) -> proto::Model {
     let pooling = pooler.map(|pooler| pooling(pooler, text.prompts));
     let mut defaults = text.defaults;
     defaults.end_token_ids.retain(|&id| id < vocab_size);
-    proto::Model {
+    Ok(proto::Model {
+        adapters,
         name: name.to_owned(),
         vision,
         pooling,
@@ -110,7 +127,7 @@ fn model(name: &str, text: TextFiles, runner: &Runner) -> proto::Model {
             ..Default::default()
         }),
         max_tokens: defaults.max_tokens,
-    }
+    })
 }
 
 fn pooling(pooler: &Pooler, prompts: Prompts) -> proto::Pooling {

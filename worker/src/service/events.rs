@@ -22,6 +22,7 @@ type Response = Result<proto::GenerateResponse, Status>;
 
 /// A sequence that the engine has been offered. Dropping it cancels the sequence.
 pub(super) struct SequenceEvents {
+    pub model: String,
     pub events: Receiver<Event>,
     pub spans: Spans,
     /// Once this is cancelled, the sequence goes back to its scheduler.
@@ -32,6 +33,7 @@ pub(super) struct SequenceEvents {
 
 impl SequenceEvents {
     pub fn into_stream(self) -> impl Stream<Item = Response> {
+        let model = self.model.clone();
         let events = stream::unfold(Some(self), async |state| {
             let mut sequence = state?;
             let next = sequence.closing.run_until_cancelled(sequence.events.recv());
@@ -45,15 +47,16 @@ impl SequenceEvents {
                 None => Some((Event::Declined(DeclineReason::Draining), None)),
             }
         });
-        events.map(to_wire)
+        events.map(move |event| to_wire(event, &model))
     }
 }
 
 pub(super) fn declined(reason: DeclineReason) -> impl Stream<Item = Response> {
-    stream::iter([to_wire(Event::Declined(reason))])
+    let event = Some(WireEvent::Declined(decline(reason)));
+    stream::iter([Ok(proto::GenerateResponse { event })])
 }
 
-fn to_wire(event: Event) -> Response {
+fn to_wire(event: Event, model: &str) -> Response {
     let event = match event {
         Event::Accepted => WireEvent::Accepted(proto::Accepted {}),
         Event::Declined(reason) => WireEvent::Declined(decline(reason)),
@@ -69,6 +72,10 @@ fn to_wire(event: Event) -> Response {
             Progress::NonFiniteLogits => return Err(Failure::NonFiniteLogits.into()),
             Progress::GrammarTooCostly => return Err(Failure::ConstraintTooComplex.into()),
         },
+        Event::CannotLoad(problem) => {
+            let model = model.to_owned();
+            return Err(Failure::ModelUnavailable { model, problem }.into());
+        }
         Event::DeadlineExceeded => return Err(Failure::DeadlineExceeded.into()),
     };
     Ok(proto::GenerateResponse { event: Some(event) })

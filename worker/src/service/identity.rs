@@ -1,19 +1,16 @@
-//! What stays true of a worker for its whole life, and the reports that are made from it.
+//! What stays true of one of a worker's models, and the reports that are made from it.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
-use plimsoll_model::text::TextFiles;
-use plimsoll_plan::MemoryPlan;
+use plimsoll_model::{ModelError, text::TextFiles};
+use plimsoll_plan::{MemoryPlan, WorkerPlan};
 use plimsoll_proto::{v1 as public, worker::v1 as proto};
-use plimsoll_units::{Bytes, budget::Budget};
+use plimsoll_units::budget::Budget;
 
 use super::{ImageCache, description::Description, grammar_compiler::GrammarCompiler};
-use crate::{
-    device::host,
-    engine::{Report, runner::Runner},
+use crate::engine::{
+    models::{ModelReport, Residence},
+    runner::Runner,
 };
 
 pub struct Identity {
@@ -23,22 +20,17 @@ pub struct Identity {
     pub(super) image_cache: Option<ImageCache>,
     /// The fields of the status that never change.
     pub(super) status: public::WorkerStatus,
-    /// The plan for the longest context.
-    pub(super) plan: MemoryPlan,
-    /// The most that any plan uses of the device, and of the host.
-    planned_peak: Bytes,
-    host_planned_peak: Bytes,
+    plans: WorkerPlan,
+    pub(super) adapters: Vec<String>,
     pub(super) vocab_size: usize,
     pub(super) pools: bool,
     pub(super) is_encoder: bool,
-    /// The most that any report has given as used. The engine's own peak leaves grammars out.
-    peak_bytes: AtomicU64,
 }
 
 impl Identity {
-    pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Self {
+    pub fn new(name: &str, text: TextFiles, runner: &Runner) -> Result<Self, ModelError> {
         let plan = runner.plans.promise();
-        let description = Description::new(name, text, runner);
+        let description = Description::new(name, text, runner)?;
         let image_cache = runner
             .preprocessor
             .map(|preprocessor| ImageCache::new(preprocessor.tiling, Budget::new(plan.images)));
@@ -54,7 +46,7 @@ impl Identity {
             kv_cache_tokens: runner.plans.kv_cache_tokens().0 as u64,
             ..Default::default()
         };
-        Self {
+        Ok(Self {
             grammar_compiler: GrammarCompiler::new(
                 Arc::clone(&description.encoded),
                 plan.grammars,
@@ -63,31 +55,34 @@ impl Identity {
             description,
             image_cache,
             status,
-            plan: plan.clone(),
-            planned_peak: runner.plans.peak(),
-            host_planned_peak: runner.plans.host_peak(),
+            plans: runner.plans.clone(),
+            adapters: runner
+                .adapters
+                .iter()
+                .map(|adapter| adapter.name.clone())
+                .collect(),
             vocab_size: runner.model.vocab_size,
             pools: runner.model.pooler.is_some(),
             is_encoder: runner.model.is_encoder(),
-            peak_bytes: AtomicU64::new(0),
-        }
+        })
     }
 
-    pub(super) fn report(&self, report: &Report, draining: bool) -> proto::WatchResponse {
-        let plan = &self.plan;
+    /// The plan for the longest context.
+    pub(super) fn plan(&self) -> &MemoryPlan {
+        self.plans.promise()
+    }
+
+    /// The report as far as it is the model's own. What the device uses is left to its worker.
+    pub(super) fn report(&self, model: &ModelReport) -> proto::WatchResponse {
+        let report = &model.engine;
+        let plan = self.plan();
         let tokens = |pages| plan.cache_cost.tokens_in(pages).0 as u64;
         let image_cache = self.image_cache.as_ref();
         let images = image_cache.map(ImageCache::held).unwrap_or_default();
         let grammars = self.grammar_compiler.held();
-        let used = report.usage.used + plan.if_on_cpu(grammars);
-        let peak = used.max(report.usage.peak).0;
-        let earlier_peak = self.peak_bytes.fetch_max(peak, Relaxed);
         let memory = public::Memory {
-            limit_bytes: plan.memory.limit.0,
-            used_bytes: used.0,
-            peak_bytes: peak.max(earlier_peak),
-            planned_peak_bytes: self.planned_peak.0,
-            free_bytes: report.usage.free.0,
+            used_bytes: plan.if_on_cpu(grammars).0,
+            planned_peak_bytes: self.plans.peak().0,
             weights_bytes: report.weights.0,
             kv_cache_bytes: report.kv_cache.0,
             offloaded_bytes: report.offloaded.0,
@@ -96,13 +91,31 @@ impl Identity {
             image_limit_bytes: plan.images.0,
             grammar_bytes: grammars.0,
             grammar_limit_bytes: plan.grammars.0,
-            host_resident_bytes: host::resident_memory().unwrap_or_default().0,
-            host_planned_peak_bytes: self.host_planned_peak.0,
+            host_planned_peak_bytes: self.plans.host_peak().0,
             host_prefix_cache_bytes: report.host_cache.0,
+            ..Default::default()
+        };
+        let own = public::WorkerModel {
+            name: self.status.model.clone(),
+            state: model.state.label().to_owned(),
+            problem: match &model.state {
+                Residence::Failed(problem) => problem.clone(),
+                _ => String::new(),
+            },
+            adapters: self.adapters.clone(),
+            weights_bytes: report.weights.0,
+            kv_cache_bytes: report.kv_cache.0,
+            kv_cache_used_tokens: tokens(report.held_pages),
+            kv_cache_available_tokens: tokens(report.held_pages + report.spare_pages),
+            max_context_tokens: self.status.max_context_tokens,
+            requests_running: report.leases.len() as u32,
+            max_sequences: report.max_sequences as u32,
+            offloaded_layers: report.placement.offloaded_layers() as u32,
+            loads: report.loads,
         };
         let status = public::WorkerStatus {
             kv_cache_used_tokens: tokens(report.held_pages),
-            kv_cache_available_tokens: tokens(report.usable_pages),
+            kv_cache_available_tokens: tokens(report.pages_alone),
             prefix_cache_tokens: tokens(report.cached_pages),
             host_prefix_cache_tokens: tokens(report.host_cached_pages),
             offloaded_layers: report.placement.offloaded_layers() as u32,
@@ -117,17 +130,19 @@ impl Identity {
             preemptions: report.preemptions,
             oom_recoveries: report.counters.oom_recoveries,
             memory: Some(memory),
-            draining,
+            models: vec![own],
             ..self.status.clone()
         };
         proto::WatchResponse {
-            serial: report.counters.reports,
             spare_pages: report.spare_pages.0 as u32,
             usable_pages: report.usable_pages.0 as u32,
             spare_image_bytes: plan.images.saturating_sub(images).0,
             spare_sequences: report.spare_sequences as u32,
             leases: report.leases.iter().map(|lease| lease.0).collect(),
             status: Some(status),
+            is_unloaded: !matches!(model.state, Residence::Loaded | Residence::Loading),
+            missing_bytes: report.missing.0,
+            ..Default::default()
         }
     }
 }

@@ -25,15 +25,20 @@ pub(super) async fn read(
         let rule = "must be set exactly if the model pools";
         return Err(Failure::invalid("pool", rule));
     }
-    match request.pool {
-        Some(pool) => pooling_job(request, pool, worker).map(Some),
-        None => generating_job(request, worker).await,
+    let adapter = request.adapter.map(|index| index as usize);
+    if adapter.is_some_and(|index| index >= worker.adapters.len()) {
+        return Err(Failure::invalid("adapter", "must be one of the model's"));
     }
+    let job = match request.pool {
+        Some(pool) => Some(pooling_job(request, pool, worker)?),
+        None => generating_job(request, worker).await?,
+    };
+    Ok(job.map(|job| Job { adapter, ..job }))
 }
 
 fn pooling_job(request: GenerateRequest, pool: Pool, worker: &Identity) -> Result<Job, Failure> {
     let length = Tokens(request.token_ids.len());
-    if length == Tokens(0) || length > worker.plan.max_context {
+    if length == Tokens(0) || length > worker.plan().max_context {
         let rule = "must not be empty, and must fit the context";
         return Err(Failure::invalid("token_ids", rule));
     }
@@ -95,6 +100,7 @@ async fn generating_job(
         tiles,
         force_admit: request.insists,
         outranks: request.outranks.into_iter().map(Lease).collect(),
+        adapter: None,
         scope: request.cache_scope,
         unscored: request.unscored as usize,
         stop_tokens: request.stop_token_ids,
@@ -138,7 +144,7 @@ fn check_settings(request: &GenerateRequest, worker: &Identity) -> Result<(), Fa
         return refuse("token_ids", "must outnumber `generated` and `unscored`");
     }
     let max_length = Tokens(tokens.len() + request.max_tokens as usize);
-    if request.max_tokens == 0 || max_length > worker.plan.max_context {
+    if request.max_tokens == 0 || max_length > worker.plan().max_context {
         return refuse("max_tokens", "must be positive, and fit the context");
     }
     if request.logprobs.unwrap_or(0) as usize > MAX_LOGPROBS {

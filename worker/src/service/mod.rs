@@ -7,11 +7,13 @@ mod grammar_compiler;
 mod identity;
 mod image_cache;
 mod jobs;
+mod reports;
 mod shutdown;
 mod spans;
 mod tiling;
 
 use std::{
+    collections::BTreeMap,
     pin::pin,
     sync::{Arc, mpsc::SyncSender},
     time::{Duration, Instant},
@@ -20,21 +22,29 @@ use std::{
 use anyhow::Result;
 use futures::{StreamExt, stream, stream::BoxStream};
 use plimsoll_net::{Port, Secret, bearer};
-use plimsoll_proto::worker::v1::{
-    self as proto,
-    worker_server::{SERVICE_NAME, Worker, WorkerServer},
+use plimsoll_proto::{
+    Failure,
+    worker::v1::{
+        self as proto,
+        worker_server::{SERVICE_NAME, Worker, WorkerServer},
+    },
 };
+use plimsoll_units::Bytes;
 use tokio::{sync::watch, time};
 use tonic::{Request, Response, Status, service::interceptor::InterceptedService};
 use tonic_health::ServingStatus;
 
 use self::{
     events::SequenceEvents,
+    reports::Served,
     shutdown::{Shutdown, watchdog},
     spans::Spans,
 };
 pub use self::{identity::Identity, image_cache::ImageCache};
-use crate::engine::{Client, DeclineReason, Lease, Report, job::Job};
+use crate::engine::{
+    Client, DeclineReason, Lease,
+    models::{Arrival, WorkerReport},
+};
 
 /// A report goes out this often even in the middle of a long step, so that silence means a lost
 /// worker.
@@ -51,9 +61,9 @@ type Messages<T> = BoxStream<'static, Result<T, Status>>;
 type Reply<T> = Result<Response<Messages<T>>, Status>;
 
 pub struct Service {
-    identity: Arc<Identity>,
-    inbox: SyncSender<(Job, Client)>,
-    reports: watch::Receiver<Option<Report>>,
+    served: Arc<Served>,
+    inbox: SyncSender<Arrival>,
+    reports: watch::Receiver<Option<WorkerReport>>,
     shutdown: Shutdown,
 }
 
@@ -63,17 +73,25 @@ pub struct Timeouts {
 }
 
 impl Service {
+    /// `failed` says why each model that has no identity cannot be served. `limit` is the device's.
     pub fn new(
-        identity: Identity,
-        inbox: SyncSender<(Job, Client)>,
-        reports: watch::Receiver<Option<Report>>,
+        models: Vec<Identity>,
+        failed: BTreeMap<String, String>,
+        limit: Bytes,
+        inbox: SyncSender<Arrival>,
+        reports: watch::Receiver<Option<WorkerReport>>,
     ) -> Self {
         Self {
-            identity: Arc::new(identity),
+            served: Arc::new(Served::new(models, failed, limit)),
             inbox,
             reports,
             shutdown: Shutdown::default(),
         }
+    }
+
+    fn model(&self, index: u32) -> Result<&Identity, Failure> {
+        let model = self.served.models.get(index as usize);
+        model.ok_or_else(|| Failure::invalid("model", "must be one of the worker's"))
     }
 
     /// Serves until `stop`, and then drains. It fails if the step thread is stuck.
@@ -90,7 +108,13 @@ impl Service {
             .await;
 
         let shutdown = self.shutdown.clone();
-        let max_bytes = MAX_REQUEST_BYTES.saturating_add(self.identity.plan.images.0 as usize);
+        let images = self
+            .served
+            .models
+            .iter()
+            .map(|model| model.plan().images)
+            .max();
+        let max_bytes = MAX_REQUEST_BYTES.saturating_add(images.unwrap_or_default().0 as usize);
         let worker = WorkerServer::new(self).max_decoding_message_size(max_bytes);
         let guarded =
             InterceptedService::new(worker, move |call| authenticate(call, secret.as_ref()));
@@ -141,15 +165,21 @@ impl Worker for Service {
         &self,
         call: Request<proto::DescribeRequest>,
     ) -> Reply<proto::DescribeResponse> {
-        let version = call.get_ref().protocol_version;
-        let pieces = self.identity.description.pieces(version)?;
+        let request = call.get_ref();
+        let mut of_worker = proto::Description::default();
+        if request.model == 0 {
+            of_worker.further_models = self.served.models.len() as u32 - 1;
+            of_worker.failed_models = self.served.failed.clone().into_iter().collect();
+        }
+        let description = &self.model(request.model)?.description;
+        let pieces = description.pieces(request.protocol_version, &of_worker)?;
         Ok(Response::new(stream::iter(pieces).map(Ok).boxed()))
     }
 
     async fn watch(&self, _: Request<proto::WatchRequest>) -> Reply<proto::WatchResponse> {
         let watcher = Watcher {
             reports: self.reports.clone(),
-            identity: Arc::clone(&self.identity),
+            served: Arc::clone(&self.served),
             shutdown: self.shutdown.clone(),
         };
         let reports = stream::unfold(watcher, async |mut watcher| {
@@ -166,12 +196,14 @@ impl Worker for Service {
     ) -> Reply<proto::GenerateResponse> {
         let declined = |reason| Ok(Response::new(events::declined(reason).boxed()));
         let in_progress = self.shutdown.sequences.token();
-        let spans = Spans::start(&call, &self.identity.status);
+        let identity = self.model(call.get_ref().model)?;
+        let model = call.get_ref().model as usize;
+        let spans = Spans::start(&call, &identity.status);
         let request = call.into_inner();
         let lease = Lease(request.lease);
         let deadline = deadline_of(&request);
 
-        let reading = jobs::read(request, &self.identity);
+        let reading = jobs::read(request, identity);
         let Some(outcome) = self.shutdown.draining.run_until_cancelled(reading).await else {
             return declined(DeclineReason::Draining);
         };
@@ -179,10 +211,11 @@ impl Worker for Service {
             return declined(DeclineReason::NoHostMemory);
         };
         let (client, events) = Client::new(&job, lease, deadline);
-        if self.inbox.try_send((job, client)).is_err() {
+        if self.inbox.try_send(Arrival { model, job, client }).is_err() {
             return declined(DeclineReason::NoSequenceSlot);
         }
         let sequence = SequenceEvents {
+            model: identity.status.model.clone(),
             events,
             spans,
             closing: self.shutdown.closing.clone(),
@@ -199,8 +232,8 @@ fn deadline_of(request: &proto::GenerateRequest) -> Option<Instant> {
 
 /// One scheduler's view of the engine's reports.
 struct Watcher {
-    reports: watch::Receiver<Option<Report>>,
-    identity: Arc<Identity>,
+    reports: watch::Receiver<Option<WorkerReport>>,
+    served: Arc<Served>,
     shutdown: Shutdown,
 }
 
@@ -214,7 +247,7 @@ impl Watcher {
             }
             let draining = self.shutdown.draining.is_cancelled();
             if let Some(report) = &*self.reports.borrow_and_update() {
-                return self.identity.report(report, draining);
+                return self.served.report(report, draining);
             }
         }
     }

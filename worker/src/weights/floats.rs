@@ -22,6 +22,16 @@ pub struct Floats<'a> {
 }
 
 impl Floats<'_> {
+    /// Gives `take` a matrix that is on the host already.
+    pub fn of_tensor<T>(matrix: &Tensor, take: impl FnOnce(&Floats) -> Result<T>) -> Result<T> {
+        let (rows, columns) = matrix.size2()?;
+        take(&Floats {
+            rows: rows as usize,
+            columns: columns as usize,
+            read: &|rows| Ok(matrix.f_narrow(0, rows.start as i64, rows.len() as i64)?),
+        })
+    }
+
     /// Each piece with its first row, which is a multiple of 16.
     pub fn pieces(&self, kind: Kind) -> impl Iterator<Item = Result<(usize, Tensor)>> {
         let piece_rows = (PIECE_WEIGHTS / self.columns / 16).max(1) * 16;

@@ -4,6 +4,7 @@
 mod blocks;
 mod floats;
 mod formats;
+mod lora;
 mod quantized;
 mod stamps;
 
@@ -19,6 +20,7 @@ pub use self::{
     blocks::Blocks,
     floats::Floats,
     formats::at_load::{quantize, rotate},
+    lora::LoraUpdate,
     quantized::{Columns, Quantized, Row},
     stamps::FileStamps,
 };

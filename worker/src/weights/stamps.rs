@@ -7,7 +7,7 @@ use std::{
     time::SystemTime,
 };
 
-use plimsoll_model::{ModelError, weight_files::weight_files};
+use plimsoll_model::{ModelError, lora::Adapter, weight_files::weight_files};
 
 /// The size and the time of the last write of each weight file, as a worker first found them.
 ///
@@ -28,9 +28,10 @@ struct Stamp {
 }
 
 impl FileStamps {
-    pub fn take(model: &Path) -> Result<Self, ModelError> {
+    pub fn take(model: &Path, adapters: &[Adapter]) -> Result<Self, ModelError> {
         let mut files = Vec::new();
-        for path in weight_files(model)? {
+        let of_adapters = adapters.iter().map(Adapter::weight_file);
+        for path in weight_files(model)?.into_iter().chain(of_adapters) {
             let unreadable = |error: io::Error| ModelError::file(&path, error);
             let file = File::open(&path).map_err(unreadable)?;
             let stamp = stamp_of(&file).map_err(unreadable)?;

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use plimsoll_plan::options::ModelOptions;
 use plimsoll_testing::{quick_or_full, sample};
 use plimsoll_worker::{
     backend::self_check::difference,
@@ -189,14 +188,9 @@ fn assert_within_twice_transformers_error(device: &str, dtype: &str, backend: &s
         cases.retain(|case| case.prompt_ids.len() <= longest);
         cases = sample(cases, 4, 1);
     }
-    let options = ModelOptions {
-        model,
-        revision: Some(revision),
-        model_name: None,
-    };
     let folder = tokio::runtime::Runtime::new()
         .unwrap()
-        .block_on(plimsoll_hub::locate(&options.model, options.revision()))
+        .block_on(plimsoll_hub::locate(&model, Some(&revision)))
         .unwrap();
     let flags = format!("--dtype {dtype} --kv-cache-tokens 8192");
     let mut runner = rig.load(device, &folder, &flags);

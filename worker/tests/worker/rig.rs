@@ -6,6 +6,7 @@ use std::{
     sync::{Mutex, MutexGuard, Once},
 };
 
+use plimsoll_model::lora::Adapter;
 use plimsoll_plan::{device::SimKernels, options::EngineOptions};
 use plimsoll_units::{Bytes, Pages, Tokens};
 use plimsoll_worker::{
@@ -44,11 +45,23 @@ impl Rig {
     }
 
     pub fn try_load(&self, device: &str, folder: &Path, flags: &str) -> anyhow::Result<Runner> {
+        self.try_load_adapted(device, folder, Vec::new(), flags)
+    }
+
+    pub fn try_load_adapted(
+        &self,
+        device: &str,
+        folder: &Path,
+        adapters: Vec<Adapter>,
+        flags: &str,
+    ) -> anyhow::Result<Runner> {
         let options = options(flags);
         let mut device = Device::open(device.parse().unwrap(), &options)?;
         // Comparing the references with themselves would only take time.
         device.skips_self_check = options.sim_kernels == SimKernels::Reference;
-        start::load(device, folder, &options.plan)
+        let mut runner = start::open(device, folder, adapters, &options.plan)?;
+        start::load_and_measure(&mut runner, &|_| Ok(()))?;
+        Ok(runner)
     }
 
     pub fn load(&self, device: &str, folder: &Path, flags: &str) -> Runner {

@@ -183,6 +183,25 @@ impl Layer {
         self.dense_linears().into_iter().chain(routed)
     }
 
+    /// The matrices that a LoRA adapter may change.
+    pub(crate) fn adaptable_linears(&mut self) -> Vec<&mut Linear> {
+        let mut linears = match &mut self.mixer {
+            Mixer::Attention(attention) => vec![&mut attention.qkv_proj, &mut attention.o_proj],
+            // A GGUF file has these heads in another order than the model that an adapter was made for.
+            Mixer::GatedDeltaNet(net) if net.heads.is_tiled => Vec::new(),
+            Mixer::GatedDeltaNet(net) => vec![&mut net.in_proj, &mut net.out_proj],
+        };
+        let mlp = match &mut self.feed_forward {
+            FeedForward::Dense(mlp) => Some(mlp),
+            FeedForward::Experts(experts) => experts.shared.as_mut().map(|shared| &mut shared.mlp),
+        };
+        linears.extend(mlp.into_iter().flat_map(Mlp::linears_mut));
+        if let Some(part) = &mut self.per_layer_input {
+            linears.extend([&mut part.gate, &mut part.projection]);
+        }
+        linears
+    }
+
     pub(crate) fn linears_mut(&mut self) -> Vec<&mut Linear> {
         let mut linears = match &mut self.mixer {
             Mixer::Attention(attention) => vec![&mut attention.qkv_proj, &mut attention.o_proj],

@@ -41,6 +41,7 @@ use crate::{
     files::JsonFile,
     format::Format,
     gguf::{self, Gguf},
+    lora,
     rope::Rope,
 };
 
@@ -119,6 +120,9 @@ impl ModelSpec {
     fn read_folder(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join("config.json");
         let missing = || {
+            if folder.join(lora::CONFIG).exists() {
+                return ModelError::file(folder, lora::NOT_A_MODEL);
+            }
             ModelError::file(
                 &path,
                 "no such file; a model folder has config.json at its top",

@@ -91,6 +91,8 @@ pub struct Module {
     pub encoding: Encoding,
     /// The module is small, and its errors cost much, so `--quantize` leaves it as it is.
     pub prefers_floats: bool,
+    /// The rank of each LoRA adapter that changes the module.
+    pub lora_ranks: Vec<usize>,
 }
 
 /// Which rows of the checkpoint's matrix a module takes.
@@ -172,6 +174,7 @@ impl Module {
             rows: Rows::All,
             encoding: Encoding::Floats,
             prefers_floats: false,
+            lora_ranks: Vec::new(),
         }
     }
 

@@ -8,6 +8,7 @@ mod folder;
 mod gguf;
 mod gguf_tokenizers;
 mod gguf_variants;
+mod lora;
 mod pooling;
 mod python_json;
 mod quant_methods;

@@ -90,6 +90,7 @@ impl Worker {
             spare_image_bytes: Bytes(100),
             spare_sequences: self.sequences - self.held.len(),
             leases: self.held.keys().copied().collect(),
+            ..Report::default()
         }
     }
 

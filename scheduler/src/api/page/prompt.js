@@ -34,14 +34,19 @@ async function generate(signal) {
     reason = choice?.finish_reason ?? reason;
   }
   const seconds = ((performance.now() - started) / 1000).toFixed(1);
-  const cut = reason === "length" ? ", cut off at the limit" : "";
+  let cut = "";
+  if (reason === "length") {
+    const hasAllTokens = usage.completion_tokens >= body.max_tokens;
+    cut = hasAllTokens ? ", cut off at Most tokens" : ", cut off because the context is full";
+  }
   const counts = `${usage.prompt_tokens} tokens in and ${usage.completion_tokens} out`;
   return `${counts}, in ${seconds} s${cut}`;
 }
 
+// Both buttons keep their places and can keep the focus, so a second click or key does nothing.
 function showRunning(isRunning) {
-  send.hidden = isRunning;
-  stop.hidden = !isRunning;
+  send.ariaDisabled = isRunning;
+  stop.ariaDisabled = !isRunning;
 }
 
 function showEnding(text, className) {
@@ -51,7 +56,7 @@ function showEnding(text, className) {
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (send.hidden) return;
+  if (send.ariaDisabled === "true") return;
   const running = new AbortController();
   stop.onclick = () => running.abort();
   showRunning(true);

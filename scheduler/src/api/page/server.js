@@ -6,6 +6,8 @@ export function useKey(typed) {
   key = typed.trim();
 }
 
+export const hasKey = () => key !== "";
+
 export class Refused extends Error {
   constructor(status, message) {
     super(message);
@@ -19,7 +21,10 @@ export async function call(path, { body, signal }) {
   if (key) headers["x-api-key"] = key;
   if (body) headers["content-type"] = "application/json";
   const method = body ? "POST" : "GET";
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal });
+  const request = { method, headers, body: JSON.stringify(body), signal };
+  const response = await fetch(path, request).catch(() => {
+    throw new Error("The server does not answer");
+  });
   if (response.ok) return response;
   const explained = await response.json().catch(() => null);
   throw new Refused(response.status, explained?.error?.message ?? `HTTP ${response.status}`);
@@ -30,8 +35,8 @@ export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   while (true) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("the connection ended before the answer did");
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection ended before the answer did");
     const lines = (unread + value).split("\n");
     unread = lines.pop();
     for (const line of lines) {

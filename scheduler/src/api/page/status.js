@@ -1,11 +1,12 @@
 // Shows /status, once a second.
 
-import { call, useKey } from "./server.js";
+import { call, hasKey, useKey } from "./server.js";
 
 const nodesById = Object.fromEntries(
   [...document.querySelectorAll("[id]")].map((node) => [node.id, node]),
 );
 const { version, state, login, key, workers, models, tenants, refusals, model } = nodesById;
+const { bottlenecks } = nodesById;
 const main = document.querySelector("main");
 
 const CAUSES = {
@@ -39,6 +40,7 @@ function table(body, rows) {
 }
 
 function size(bytes) {
+  if (bytes > 0 && bytes < 2 ** 20) return `${Math.ceil(bytes / 2 ** 10)} KiB`;
   if (bytes < 2 ** 30) return `${Math.round(bytes / 2 ** 20)} MiB`;
   return `${(bytes / 2 ** 30).toFixed(2)} GiB`;
 }
@@ -51,32 +53,45 @@ function ago(seconds) {
   return `${Math.floor(seconds / length)} ${unit} ago`;
 }
 
-function bar(memory) {
-  const part = (name, side, bytes) => {
-    const node = element("div", name);
-    const percent = (100 * Math.max(0, bytes)) / memory.limit_bytes;
-    node.style[side] = `${Math.min(100, percent).toFixed(2)}%`;
+// A bar of a worker's memory, and a legend with the size of each part.
+function chart(memory) {
+  const other = Math.max(0, memory.used_bytes - memory.weights_bytes - memory.kv_cache_bytes);
+  const parts = [
+    ["weights", "Weights", memory.weights_bytes],
+    ["cache", "KV cache", memory.kv_cache_bytes],
+    ["other", "Workspace and overhead", other],
+    ["line", "Planned peak", memory.planned_peak_bytes],
+  ];
+  const piece = ([name, , bytes]) => {
+    const node = element("div", bytes > 0 ? `${name} present` : name);
+    const percent = Math.min(100, (100 * bytes) / memory.limit_bytes);
+    node.style[name === "line" ? "left" : "width"] = `${percent.toFixed(2)}%`;
     return node;
   };
-  return element(
-    "div",
-    "bar",
-    part("weights", "width", memory.weights_bytes),
-    part("cache", "width", memory.kv_cache_bytes),
-    part("other", "width", memory.used_bytes - memory.weights_bytes - memory.kv_cache_bytes),
-    part("line", "left", memory.planned_peak_bytes),
-  );
+  const figure = ([name, label, bytes]) => element("span", name, `${label} ${size(bytes)}`);
+  return [
+    element("div", "bar", ...parts.map(piece)),
+    element("p", "legend quiet", ...parts.map(figure)),
+  ];
+}
+
+function modelOnWorker({ name, state, problem, weights_bytes, kv_cache_bytes, requests_running }) {
+  if (state === "failed") return element("p", "trouble", `${name} cannot be served: ${problem}`);
+  const held = `, in ${size(weights_bytes + kv_cache_bytes)}, with ${requests_running} running`;
+  return element("p", "quiet", `${name} is ${state}${state === "loaded" ? held : ""}`);
 }
 
 function showWorker(worker) {
   const { memory, kv_cache_tokens: cache, kv_cache_available_tokens: available } = worker;
-  const title = [`Worker ${worker.name}`, worker.device, worker.model].filter(Boolean);
+  const several = worker.models.length > 1 ? worker.models : [];
+  const served = several.length ? `${several.length} models` : worker.model;
+  const title = [`Worker ${worker.name}`, worker.device, served].filter(Boolean);
   const name = element("b", "", title.join(" · "));
   const used = memory ? `${size(memory.used_bytes)} of ${size(memory.limit_bytes)}` : "";
   const facts = memory && [
     `${worker.requests_running} running`,
     `KV cache ${number(worker.kv_cache_used_tokens)} of ${number(cache)} tokens`,
-    `peak ${size(memory.peak_bytes)}, planned ${size(memory.planned_peak_bytes)}`,
+    `peak ${size(memory.peak_bytes)}`,
     `${worker.preemptions} preemptions`,
     `${worker.oom_recoveries} recoveries`,
     ...(worker.weight_moves ? [`${worker.weight_moves} moves of weights`] : []),
@@ -92,13 +107,19 @@ function showWorker(worker) {
     "div",
     "worker",
     element("p", "", name, element("span", "", used)),
-    ...(memory ? [bar(memory), element("p", "quiet", facts.join(" · "))] : []),
+    ...(memory ? [...chart(memory), element("p", "quiet", facts.join(" · "))] : []),
+    ...several.map(modelOnWorker),
     ...troubles.filter(Boolean).map((trouble) => element("p", "trouble", trouble)),
   );
 }
 
-function modelRow({ name, workers_ready, requests_running, requests_waiting }) {
+function modelRow({ name, parent, workers_ready, requests_running, requests_waiting }) {
+  if (parent) return [[name, element("p", "quiet", `An adapter of ${parent}`)], workers_ready];
   return [name, workers_ready, requests_running, requests_waiting];
+}
+
+function generates({ problem, capabilities }) {
+  return !problem && !capabilities.includes("embeddings") && !capabilities.includes("rerank");
 }
 
 function tenantRow({ name, requests_running, waiting }) {
@@ -120,7 +141,8 @@ function show(status) {
   table(models, status.models.map(modelRow));
   table(tenants, status.tenants.map(tenantRow));
   table(refusals, status.refusals.map(refusalRow));
-  fill(model, status.models.map(({ name }) => new Option(name, name)));
+  fill(bottlenecks, status.bottlenecks.map((sentence) => element("p", "", sentence)));
+  fill(model, status.models.filter(generates).map(({ name }) => new Option(name, name)));
 }
 
 function say(text, isTrouble) {
@@ -128,22 +150,44 @@ function say(text, isTrouble) {
   state.classList.toggle("trouble", isTrouble);
 }
 
+let wasKeyRefused = false;
+
+function askForKey() {
+  say(wasKeyRefused ? "That key is not known" : "This server needs an API key", true);
+  main.hidden = true;
+  if (login.hidden) {
+    login.hidden = false;
+    key.select();
+  }
+}
+
+async function get(path) {
+  return (await call(path, { signal: AbortSignal.timeout(5000) })).json();
+}
+
+// A call without a key would count as a refusal, so the page first asks whether one is needed.
 async function refresh() {
   try {
-    const response = await call("status", { signal: AbortSignal.timeout(5000) });
-    show(await response.json());
+    if (!hasKey() && (await get("page/access")).needs_key) return askForKey();
+    show(await get("status"));
+    login.hidden = true;
     main.hidden = false;
+    main.classList.remove("stale");
   } catch (error) {
-    // Each try without a key would count as a refusal, so the page waits for a key.
     if (error.status === 401) {
-      say(key.value ? "That key is not known" : "This server needs an API key", true);
-      main.hidden = true;
-      login.hidden = false;
-      return key.select();
+      wasKeyRefused = hasKey();
+      useKey("");
+      return askForKey();
     }
-    say(`No answer: ${error.message}`, true);
+    const dimmed = main.hidden ? "" : ", so these figures are old";
+    say(`The server does not answer${dimmed}`, true);
+    main.classList.add("stale");
   }
-  setTimeout(refresh, 1000);
+}
+
+async function keepRefreshing() {
+  await refresh();
+  setTimeout(keepRefreshing, 1000);
 }
 
 login.addEventListener("submit", (event) => {
@@ -152,4 +196,4 @@ login.addEventListener("submit", (event) => {
   login.hidden = true;
   refresh();
 });
-refresh();
+keepRefreshing();

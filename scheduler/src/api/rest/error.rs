@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::{
     Json,
-    http::{StatusCode, header},
+    http::{StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
 use plimsoll_proto::Failure;
@@ -99,10 +99,30 @@ impl IntoResponse for Error {
     }
 }
 
-pub async fn no_such_route() -> Error {
-    let message = "there is no such route; the APIs have /v1/chat/completions, /v1/completions, \
-                   /v1/responses, /v1/messages, /v1/embeddings, /v1/rerank and /v1/models, so a \
-                   base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's";
+pub async fn no_such_route(uri: Uri) -> Error {
+    const ROUTES: [&str; 7] = [
+        "chat/completions",
+        "completions",
+        "responses",
+        "messages",
+        "embeddings",
+        "rerank",
+        "models",
+    ];
+    let path = uri.path().trim_end_matches('/');
+    let meant = ROUTES
+        .into_iter()
+        .find(|route| path.ends_with(&format!("/{route}")));
+    let message = match meant {
+        Some(route) => format!(
+            "there is no such route; call /v1/{route}, for which a base URL ends in /v1 for \
+             OpenAI's clients, and has no path for Anthropic's"
+        ),
+        None => format!(
+            "there is no such route; the APIs have /v1/{}",
+            ROUTES.join(", /v1/")
+        ),
+    };
     Error::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 

@@ -6,8 +6,9 @@ use tch::{Device, Tensor};
 
 use super::{
     Buffer,
+    blocking::PanelRange,
     huge::Huge,
-    matmul::{Matmul, Panels, Strided},
+    matmul::{Matmul, Output, Panels, Strided},
     panels::{Operands, PanelMatrix, PanelTask},
     simd::{Element, Isa, LANES},
 };
@@ -51,6 +52,26 @@ impl<E: Element> PackedMatrix<E> {
             columns,
             elements,
         })
+    }
+
+    /// Computes some panels on this thread.
+    ///
+    /// # Safety
+    /// `x` and `out` must have that many rows of the matrix's shape, and nothing else may touch these
+    /// panels of `out`.
+    pub unsafe fn multiply(&self, x: Strided<f32>, tokens: usize, out: Output, run: PanelRange) {
+        let matmul = Matmul {
+            x,
+            rows: tokens,
+            lines: Strided::new(self.elements.as_ptr().cast_mut(), LANES),
+            panels: Panels::Packed,
+            run,
+            blocks: &[0],
+            depth: self.columns,
+            out,
+        };
+        // SAFETY: as the caller promises.
+        unsafe { self.isa.run(matmul) }
     }
 }
 
@@ -118,19 +139,9 @@ impl<E: Element> Streamable for PackedMatrix<E> {
 impl<E: Element> PanelMatrix for PackedMatrix<E> {
     unsafe fn prepare(&self, operands: Operands) -> PanelTask<'_> {
         Box::new(move |run| {
-            let out = operands.output(self.rows);
-            let matmul = Matmul {
-                x: Strided::new(operands.x.at(0), self.columns),
-                rows: operands.tokens,
-                lines: Strided::new(self.elements.as_ptr().cast_mut(), LANES),
-                panels: Panels::Packed,
-                run,
-                blocks: &[0],
-                depth: self.columns,
-                out,
-            };
+            let x = Strided::new(operands.x.at(0), self.columns);
             // SAFETY: the caller vouches for the operands, and each panel has columns of its own.
-            unsafe { self.isa.run(matmul) }
+            unsafe { self.multiply(x, operands.tokens, operands.output(self.rows), run) }
         })
     }
 

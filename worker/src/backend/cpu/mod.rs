@@ -18,6 +18,7 @@ mod delta_net;
 mod huge;
 mod inputs;
 mod levels;
+mod lora;
 mod matmul;
 mod matrix;
 mod panels;
@@ -39,14 +40,15 @@ use tch::{Device, Kind, Tensor};
 pub use self::simd::Isa;
 use self::{
     block_matrix::BlockMatrix,
+    lora::CpuLora,
     matrix::PackedMatrix,
     panels::{CpuExperts, CpuMatrix, PanelMatrix},
     quantized_matrix::QuantizedMatrix,
     simd::Element,
 };
 use super::{
-    AttentionInput, Backend, DeltaInput, ExpertMatrices, KeysAndValues, Layout, Matrix, Rowwise,
-    kind_of,
+    AttentionInput, Backend, DeltaInput, ExpertMatrices, KeysAndValues, Layout, LoraMatrices,
+    Matrix, Rowwise, kind_of,
 };
 use crate::{
     Error, Result, batch::Batch, device::shim, threads::parallel_for, weights::HostMatrix,
@@ -107,6 +109,14 @@ impl Backend for Cpu {
             backend: *self,
             matrices: Default::default(),
         })
+    }
+
+    fn lora_matrices(&self) -> Box<dyn LoraMatrices> {
+        match self.dtype {
+            Dtype::F32 => Box::new(CpuLora::<f32>::new(self.isa)),
+            Dtype::F16 => Box::new(CpuLora::<f16>::new(self.isa)),
+            Dtype::Bf16 => Box::new(CpuLora::<bf16>::new(self.isa)),
+        }
     }
 
     fn rowwise(&self) -> Rc<dyn Rowwise> {

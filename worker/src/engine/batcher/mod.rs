@@ -235,6 +235,7 @@ impl<C> Batcher<C> {
                 block_tables: sequence.block_tables.tables(),
                 state: sequence.block_tables.state(),
                 has_long_rope: sequence.job().has_long_rope(),
+                adapter: sequence.job().adapter,
                 logit_rows,
                 tiles: &sequence.job().tiles,
                 second_text: sequence.job().second_text(),

@@ -16,7 +16,6 @@ use crate::{
         ExpertMatrices, Layout, Rowwise,
         cuda::{KernelExperts, KernelMatrix},
     },
-    heartbeat,
     model::{
         loader::Loader,
         streaming::{StreamedLinear, StreamedMlp},
@@ -69,7 +68,6 @@ impl ExpertSet {
 
     /// After an error, the set has no part of the expert.
     pub fn insert(&mut self, loader: &Loader, expert: usize, mlp: &config::Mlp) -> Result<()> {
-        heartbeat::beat();
         let gate_up = self.gate_up_proj.insert(loader, expert, &mlp.gate_up_proj);
         let both = gate_up.and_then(|()| self.down_proj.insert(loader, expert, &mlp.down_proj));
         self.members.insert(expert);
@@ -128,13 +126,13 @@ impl ExpertLinear {
                 let insert = |matrix: HostMatrix| {
                     matrices.insert(expert, KernelMatrix::upload(matrix, layout)?)
                 };
-                loader.checkpoint.matrices(linear, insert)?.len() == 1
+                loader.matrices(linear, insert)?.len() == 1
             }
             ExpertWeights::ForBackend(parts) => {
                 let is_first = parts.is_empty();
                 let count_before = parts.len();
                 let mut count = 0;
-                loader.checkpoint.matrices(linear, |matrix| {
+                loader.matrices(linear, |matrix| {
                     if count == parts.len() {
                         parts.push(loader.backend.expert_matrices());
                     }

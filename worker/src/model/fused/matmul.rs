@@ -54,10 +54,11 @@ impl Fused<'_> {
             }
             first += matrix.rows();
         }
-        match &linear.bias {
-            Some(bias) if !uses_our_matmul => Ok(out.f_add_(bias)?),
-            _ => Ok(out),
+        if let Some(bias) = linear.bias.as_ref().filter(|_| !uses_our_matmul) {
+            out = out.f_add_(bias)?;
         }
+        linear.add_adapters(&out, &input.rows, self.adapter_rows)?;
+        Ok(out)
     }
 
     fn arranged_for(&self, matrix: &KernelMatrix, input: &Input) -> Result<Tensor> {

@@ -30,7 +30,10 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::cuda::{KernelMatrix, Launcher, StepShape, Workspace, address_of, address_or_null},
+    backend::{
+        AdapterRows,
+        cuda::{KernelMatrix, Launcher, StepShape, Workspace, address_of, address_or_null},
+    },
     memory::Slabs,
 };
 
@@ -45,6 +48,8 @@ pub struct KernelStep<'a> {
 
 pub struct Fused<'a> {
     pub step: KernelStep<'a>,
+    /// libtorch adds the adapters' updates, so a graph has none.
+    pub adapter_rows: &'a [AdapterRows],
     /// The RoPE tables of the model.
     pub rotaries: &'a [Rotary],
     /// There are no slabs if the attention kernels are disabled.
@@ -54,6 +59,10 @@ pub struct Fused<'a> {
 }
 
 impl Ops for Fused<'_> {
+    fn adapter_rows(&self) -> &[AdapterRows] {
+        self.adapter_rows
+    }
+
     fn embed(&self, table: &Linear, multiplier: f32) -> Result<Tensor> {
         let Some([table]) = table.kernel_matrices() else {
             return self.portable()?.embed(table, multiplier);
@@ -277,7 +286,7 @@ impl Fused<'_> {
     }
 
     /// The buffer for a matmul's input, and what its producer must do to the columns. The producer
-    /// can serve only one matrix.
+    /// can serve only one matrix, and no adapter.
     fn input_for(
         &self,
         next: Option<&Linear>,
@@ -285,6 +294,7 @@ impl Fused<'_> {
         width: usize,
     ) -> Result<(Input, Arrangement)> {
         let rows = self.step.workspace.input.matrix(rows, width)?;
+        let next = next.filter(|_| self.adapter_rows.is_empty());
         let Some([only]) = next.and_then(Linear::kernel_matrices) else {
             return Ok((Input::plain(rows), Arrangement::NONE));
         };

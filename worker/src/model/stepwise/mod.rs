@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::{Backend, Rowwise, soft_cap},
+    backend::{AdapterRows, Backend, Rowwise, soft_cap},
     batch::Batch,
     memory::StageCache,
     scalar::scalar,
@@ -28,8 +28,9 @@ use crate::{
 
 pub struct Stepwise<'a> {
     pub rowwise: Rc<dyn Rowwise>,
+    pub adapter_rows: &'a [AdapterRows],
     /// There are no sequences in a vision tower, where every row sees every other and nothing is
-    /// cached. Nor does a feed-forward part need any.
+    /// cached.
     pub sequences: Option<Sequences<'a>>,
 }
 
@@ -55,6 +56,10 @@ impl Stepwise<'_> {
 }
 
 impl Ops for Stepwise<'_> {
+    fn adapter_rows(&self) -> &[AdapterRows] {
+        self.adapter_rows
+    }
+
     fn embed(&self, table: &Linear, multiplier: f32) -> Result<Tensor> {
         let mut hidden = table.look_up(&self.batch()?.token_ids)?;
         scale(&mut hidden, multiplier)?;
@@ -114,7 +119,7 @@ impl Ops for Stepwise<'_> {
     }
 
     fn linear(&self, linear: &Linear, input: &Input) -> Result<Tensor> {
-        linear.forward(&input.rows)
+        linear.forward_adapted(&input.rows, self.adapter_rows)
     }
 
     fn attend(&self, attention: &SelfAttention, slot: CacheSlot, qkv: &Tensor) -> Result<Input> {
