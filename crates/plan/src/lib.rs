@@ -47,7 +47,7 @@ pub use self::{
     share::DeviceShare,
     split::{OtherGpu, split_layers},
     steps::StepLimits,
-    streaming::{HOST_STEP_TOKENS, LEAST_STREAMED_ROWS, streamed_rows},
+    streaming::{HOST_STEP_TOKENS, LEAST_STREAMED_ROWS, may_stream, streamed_rows},
     target::{BackendKind, CUDA_CONTEXT, DeviceMemory, KernelFailures, Processor, Target},
     ways::{DoesNotFit, Way},
     weights::PIECE_WEIGHTS,

@@ -94,6 +94,7 @@ pub(crate) fn streams_prompts(model: &ResolvedModel, placement: &Placement) -> b
     placement.offloaded_layers() > 0
         && placement.whole_layers_on_host() == 0
         && !model.has_adapters()
+        && streaming::may_stream(model)
 }
 
 /// The flags replace the largest of the usual sizes, and bound the others. An encoder cannot compute

@@ -19,6 +19,11 @@ pub const LEAST_STREAMED_ROWS: usize = 128;
 pub const HOST_STEP_TOKENS: usize = 256;
 const PIECE_WEIGHTS: usize = 4 << 20;
 
+/// An encoder's step cannot shrink, so streaming could take more of the GPU than offload frees.
+pub fn may_stream(model: &ResolvedModel) -> bool {
+    !model.is_encoder()
+}
+
 /// The rows in a piece of a streamed matrix. A piece is whole panels.
 pub fn streamed_rows(columns: usize) -> usize {
     (PIECE_WEIGHTS / columns)
@@ -37,7 +42,7 @@ pub(crate) fn workspace(model: &ResolvedModel, target: &Target, step: StepLimits
     let results = number * model.hidden_size * tokens
         + model.experts().map(sums).max().unwrap_or_default()
         + peaks::SMALL_TENSORS;
-    if tokens < LEAST_STREAMED_ROWS {
+    if tokens < LEAST_STREAMED_ROWS || !may_stream(model) {
         return results;
     }
 

@@ -224,6 +224,7 @@ impl Runner {
                 settings: FormatSettings::of(&self.model),
             },
             adapters: &self.adapters,
+            may_stream: plimsoll_plan::may_stream(&self.model),
             pause: &|_| Ok(()),
             file_stamps: &self.file_stamps,
             target: &self.target,

@@ -23,6 +23,7 @@ pub type Pause<'a> = &'a dyn Fn(usize) -> Result<()>;
 pub struct Loaders<'a> {
     pub checkpoint: Checkpoint<'a>,
     pub adapters: &'a [Adapter],
+    pub may_stream: bool,
     pub pause: Pause<'a>,
     pub file_stamps: &'a FileStamps,
     pub target: &'a Target,
@@ -40,6 +41,7 @@ impl<'a> Loaders<'a> {
         Loader {
             checkpoint: self.checkpoint,
             adapters: self.adapters,
+            may_stream: self.may_stream,
             pause: self.pause,
             backend,
             target,
@@ -56,6 +58,7 @@ impl<'a> Loaders<'a> {
 pub struct Loader<'a> {
     pub checkpoint: Checkpoint<'a>,
     pub adapters: &'a [Adapter],
+    pub may_stream: bool,
     pub pause: Pause<'a>,
     pub backend: &'a dyn Backend,
     /// With a target, the matrices that its CUDA kernels read are laid out for them.

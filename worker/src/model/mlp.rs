@@ -23,6 +23,7 @@ pub struct Mlp {
     down_proj: Linear,
     layout: Layout,
     rowwise: Rc<dyn Rowwise>,
+    may_stream: bool,
 }
 
 impl Mlp {
@@ -33,6 +34,7 @@ impl Mlp {
             down_proj: Linear::load(loader, &mlp.down_proj)?,
             layout: loader.backend.layout(),
             rowwise: loader.backend.rowwise(),
+            may_stream: loader.may_stream,
         })
     }
 
@@ -53,7 +55,8 @@ impl Mlp {
 
     /// `x` and the result are on a GPU. Either the rows come to the weights, or the weights to them.
     fn forward_offloaded(&self, x: &Tensor, adapter_rows: &[AdapterRows]) -> Result<Tensor> {
-        if x.size2()?.0 as usize >= LEAST_STREAMED_ROWS
+        if self.may_stream
+            && x.size2()?.0 as usize >= LEAST_STREAMED_ROWS
             && let Some(streamed) = self.streamed()
         {
             return streamed.forward(x);
