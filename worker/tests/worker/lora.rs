@@ -155,7 +155,8 @@ fn adapters_move_with_their_weights_and_are_in_the_plan_at_every_level() {
     let allocated = || Bytes(shim::card_memory(0).unwrap().allocated);
     let flags = "--dtype f32 --offload auto --max-num-batched-tokens 256";
     let base = rig.load("sim:1GiB", &rig::model("tiny"), flags);
-    let (base_planned, base_allocated) = (base.plan.weights, allocated());
+    let base_planned = base.plan.weights;
+    let base_allocated = allocated();
     drop(base);
 
     let mut runner = load(&rig, "sim:1GiB", &rig::model("tiny"), &OF_TINY, flags);
